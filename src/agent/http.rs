@@ -1,0 +1,72 @@
+//! HTTP. `axum::serve` has no timeout and no connection cap, so idle clients could use up our own descriptors.
+
+use std::{collections::VecDeque, net, time::Duration};
+
+use axum::{
+    Router,
+    extract::State,
+    http::{StatusCode, header::CONTENT_TYPE},
+    response::{Html, IntoResponse},
+    routing::get,
+};
+use hyper::server::conn::http1;
+use hyper_util::{rt::TokioIo, service::TowerToHyperService};
+use tokio::{net::TcpListener, task::JoinHandle, time};
+
+use super::snapshot::Board;
+
+/// For a whole exchange, from accept to the last byte.
+const TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_CONNECTIONS: usize = 64;
+const MAX_REQUEST_BYTES: usize = 16 << 10;
+
+pub async fn serve(listener: net::TcpListener, board: Board) -> std::io::Result<()> {
+    let listener = TcpListener::from_std(listener)?;
+    let routes = Router::new()
+        .route("/", get(status))
+        .route("/metrics", get(metrics))
+        .route("/healthz", get(health))
+        .with_state(board);
+    let mut open: VecDeque<JoinHandle<()>> = VecDeque::new();
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            // Most likely the host is out of descriptors, which is just when we must not spin or exit.
+            time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        open.retain(|connection| !connection.is_finished());
+        // A scrape takes milliseconds, so the oldest connection is an idle one. Dropping it locks nobody out.
+        if let Some(oldest) = (open.len() >= MAX_CONNECTIONS).then(|| open.pop_front()).flatten() {
+            oldest.abort();
+        }
+        let service = TowerToHyperService::new(routes.clone());
+        open.push_back(tokio::spawn(async move {
+            let mut builder = http1::Builder::new();
+            let connection = builder
+                .keep_alive(false)
+                .half_close(true)
+                .max_buf_size(MAX_REQUEST_BYTES)
+                .serve_connection(TokioIo::new(stream), service);
+            time::timeout(TIMEOUT, connection).await.ok();
+        }));
+        tokio::task::yield_now().await;
+    }
+}
+
+async fn metrics(State(board): State<Board>) -> impl IntoResponse {
+    board.first_sample().await;
+    ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], board.pages().metrics)
+}
+
+async fn status(State(board): State<Board>) -> impl IntoResponse {
+    board.first_sample().await;
+    Html(board.pages().status)
+}
+
+async fn health(State(board): State<Board>) -> impl IntoResponse {
+    board.first_sample().await;
+    match board.fresh() {
+        Some(_) => (StatusCode::OK, "ok\n"),
+        None => (StatusCode::SERVICE_UNAVAILABLE, "no recent sample\n"),
+    }
+}

@@ -1,0 +1,219 @@
+//! Turns a judged sample into a bounded set of series. A subject with a finding is kept before any without.
+
+mod catalogue;
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use strum::IntoEnumIterator;
+
+pub use catalogue::{Metric, Metrics};
+
+use crate::{
+    outlook::ServiceOutlook,
+    sample::{Endpoint, Name, Peer, Role, Source, TcpState},
+    verdict::{self, Case, Finding, Severity, Status, Verdict},
+};
+
+const MAX_FINDINGS: usize = 100;
+const MAX_SERVICES: usize = 100;
+const MAX_CONNECTION_SERIES: usize = 500;
+const MAX_POOLS: usize = 50;
+const MAX_LISTENERS: usize = 50;
+const OTHER: &str = "~other";
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Vitals {
+    pub samples: u64,
+    pub duration_seconds: f64,
+    pub unix_seconds: f64,
+}
+
+pub fn of(case: Case, findings: &[Finding], vitals: Vitals, storage_fails: bool) -> Metrics {
+    let sample = case.survey.sample;
+    let mut blind: Vec<_> = sample.blind_spots.iter().map(|spot| spot.source).collect();
+    blind.extend(storage_fails.then_some(Source::Storage));
+    let mut metrics = about_the_agent(verdict::status(findings, sample), &blind, Some(vitals));
+    let raised: Vec<_> = findings.iter().filter(|finding| finding.is_raised()).collect();
+    let troubled: FxHashSet<_> = raised.iter().filter_map(|finding| finding.destination.or(finding.listener)).collect();
+    let omitted = [
+        ("findings", add_findings(&mut metrics, &raised)),
+        ("services", add_services(&mut metrics, case, findings)),
+        ("destinations", add_connections(&mut metrics, case, &troubled)),
+        ("pools", add_pools(&mut metrics, case, &troubled)),
+        ("listeners", add_listeners(&mut metrics, case, &troubled)),
+    ];
+    for (subject, count) in omitted {
+        metrics.add(Metric::OmittedSubjects, &[subject], count as f64);
+    }
+    metrics.add(Metric::DeferredSubjects, &["processes"], sample.deferred.processes);
+    metrics.add(Metric::DeferredSubjects, &["namespaces"], sample.deferred.namespaces);
+    for failure in &case.past.failures {
+        let netns = sample
+            .namespace(failure.netns)
+            .filter(|_| failure.address.is_some())
+            .map_or(OTHER, |namespace| &namespace.name);
+        let address = failure.address.map_or(OTHER.to_owned(), |address| address.to_string());
+        metrics.add(Metric::PortExhaustionFailuresTotal, &[netns, &address], failure.total as f64);
+    }
+    metrics
+}
+
+pub fn stale(vitals: Option<Vitals>) -> Metrics {
+    about_the_agent(Status::Unknown, &[Source::Sampler], vitals)
+}
+
+fn about_the_agent(status: Status, blind: &[Source], vitals: Option<Vitals>) -> Metrics {
+    let mut metrics = Metrics::default();
+    Status::iter().for_each(|each| metrics.add(Metric::Status, &[each.into()], each == status));
+    Verdict::iter().for_each(|verdict| metrics.add(Metric::Verdict, &[verdict.name()], 0));
+    for source in Source::iter().filter(|source| *source != Source::Agent) {
+        metrics.add(Metric::BlindSpots, &[source.into()], blind.contains(&source));
+    }
+    metrics.add(Metric::BuildInfo, &[env!("CARGO_PKG_VERSION")], 1);
+    metrics.add(Metric::SamplesTotal, &[], vitals.map_or(0.0, |vitals| vitals.samples as f64));
+    if let Some(vitals) = vitals {
+        metrics.add(Metric::SampleDurationSeconds, &[], vitals.duration_seconds);
+        metrics.add(Metric::SampleTimestampSeconds, &[], vitals.unix_seconds);
+    }
+    metrics
+}
+
+/// This and the following functions return how many subjects were left out.
+fn add_findings(metrics: &mut Metrics, raised: &[&Finding]) -> usize {
+    let mut kept = FxHashSet::default();
+    let mut omitted = 0;
+    for finding in raised {
+        let level = if finding.severity == Severity::Critical { 2 } else { 1 };
+        metrics.keep_highest(Metric::Verdict, &[finding.verdict.name()], level);
+        let service = finding.service.as_deref().unwrap_or_default();
+        let place =
+            finding.destination_label().or(finding.listener.map(|listener| listener.to_string())).unwrap_or_default();
+        let key = (finding.cause, service, place.clone());
+        let is_kept = kept.contains(&key) || (kept.len() < MAX_FINDINGS && kept.insert(key));
+        let (service, place) = if is_kept { (service, place.as_str()) } else { (OTHER, OTHER) };
+        metrics.keep_highest(Metric::Finding, &[finding.verdict.name(), finding.cause.name(), service, place], level);
+        omitted += usize::from(!is_kept);
+    }
+    omitted
+}
+
+fn add_services(metrics: &mut Metrics, case: Case, findings: &[Finding]) -> usize {
+    let services = ServiceOutlook::most_urgent_first(case, findings);
+    for (rank, service) in services.iter().enumerate() {
+        // A process may call itself "~other" too.
+        let is_kept = rank < MAX_SERVICES && &**service.name != OTHER;
+        let name = if is_kept { service.name } else { OTHER };
+        for (kind, count) in &service.by_kind {
+            metrics.add(Metric::ProcessFds, &[name, kind.into()], *count as f64);
+        }
+        service.nearest.open_fds.into_iter().for_each(|open| metrics.add(Metric::ProcessOpenFds, &[name], open));
+        if is_kept {
+            metrics.add(Metric::FdTrend, &[name, service.shape.into()], 1);
+            let limit = service.nearest.soft_limit.map(|limit| limit as f64);
+            let figures = [
+                (Metric::ProcessMaxFds, limit),
+                (Metric::FdGrowthPerSecond, service.growth_per_second),
+                (Metric::FdExhaustionSeconds, service.seconds_left),
+            ];
+            figures
+                .into_iter()
+                .for_each(|(metric, value)| value.into_iter().for_each(|value| metrics.add(metric, &[name], value)));
+        }
+    }
+    services.len().saturating_sub(MAX_SERVICES)
+}
+
+fn add_connections(metrics: &mut Metrics, case: Case, troubled: &FxHashSet<Endpoint>) -> usize {
+    const STATES: usize = TcpState::Closing as usize + 1;
+    let mut groups = FxHashMap::<(&Name, Option<&Name>, Peer), [u32; STATES]>::default();
+    for flow in &case.survey.census.flows {
+        let states =
+            groups.entry((&flow.namespace.name, flow.owner.map(|owner| &owner.service), flow.peer)).or_default();
+        flow.sockets.iter().for_each(|socket| states[socket.state as usize] += 1);
+    }
+    let mut groups: Vec<_> = groups.iter().collect();
+    let rank = |(key, states): &(&(&Name, Option<&Name>, Peer), &[u32; STATES])| {
+        (!troubled.contains(&key.2.endpoint()), Reverse(states.iter().sum::<u32>()), key.2)
+    };
+    if groups.len() > MAX_CONNECTION_SERIES {
+        groups.select_nth_unstable_by_key(MAX_CONNECTION_SERIES, rank);
+    }
+    let candidates = groups.len().min(MAX_CONNECTION_SERIES);
+    groups[..candidates].sort_unstable_by_key(rank);
+
+    let (mut series, mut omitted) = (0, 0);
+    let mut rest = BTreeMap::<(&str, &str, TcpState), u32>::new();
+    for (&(netns, service, peer), states) in groups {
+        let present = || {
+            (0..)
+                .zip(states)
+                .filter(|(_, count)| **count > 0)
+                .filter_map(|(state, count)| Some((TcpState::from_repr(state)?, *count)))
+        };
+        series += present().count();
+        if series > MAX_CONNECTION_SERIES {
+            omitted += 1;
+            let netns = if &**netns == "host" { "host" } else { OTHER };
+            present().for_each(|(state, count)| *rest.entry((netns, peer.direction(), state)).or_default() += count);
+            continue;
+        }
+        let place = if peer.is_inbound() { peer.endpoint().to_string() } else { case.rules.label(peer.endpoint()) };
+        for (state, count) in present() {
+            metrics.add(
+                Metric::TcpConnections,
+                &[netns, service.map_or("", |service| service), peer.direction(), &place, state.into()],
+                count,
+            );
+        }
+    }
+    for ((netns, direction, state), count) in rest {
+        metrics.add(Metric::TcpConnections, &[netns, OTHER, direction, OTHER, state.into()], count);
+    }
+    omitted
+}
+
+fn add_pools(metrics: &mut Metrics, case: Case, troubled: &FxHashSet<Endpoint>) -> usize {
+    let mut pools = case.survey.fullest_pools();
+    pools.sort_by_key(|(_, pool)| !troubled.contains(&pool.destination));
+    for (ports, pool) in pools.iter().take(MAX_POOLS) {
+        let labels = [ports.namespace.name.to_string(), pool.source.to_string(), case.rules.label(pool.destination)];
+        // Replicas, and addresses that share a name, have equal labels. The fullest speaks for them.
+        if metrics.value(Metric::EphemeralPortsCapacity, &labels).is_none() {
+            let (labels, usage) = (labels.each_ref().map(String::as_str), pool.usage());
+            metrics.add(Metric::EphemeralPortsCapacity, &labels, usage.limit as f64);
+            metrics.add(Metric::EphemeralPortsUsed, &labels, usage.used as f64);
+            metrics.add(Metric::EphemeralPortsAvailable, &labels, usage.left() as f64);
+        }
+    }
+    pools.len().saturating_sub(MAX_POOLS)
+}
+
+fn add_listeners(metrics: &mut Metrics, case: Case, troubled: &FxHashSet<Endpoint>) -> usize {
+    let sample = case.survey.sample;
+    let mut listeners = Vec::new();
+    for namespace in &sample.namespaces {
+        let mut drops: FxHashMap<_, _> = namespace.listen_drops.iter().copied().collect();
+        for socket in namespace.tcp.iter().filter(|socket| socket.role == Role::Listener) {
+            // Drops are per address, which several sockets share under SO_REUSEPORT.
+            listeners.push((namespace, socket, drops.remove(&socket.local)));
+        }
+    }
+    listeners.sort_by_key(|(_, socket, _)| {
+        (!troubled.contains(&socket.local), Reverse(socket.recv_queue), socket.local.port)
+    });
+    for (rank, (namespace, socket, drops)) in listeners.iter().enumerate() {
+        if rank >= MAX_LISTENERS {
+            metrics.add(Metric::ListenQueueLength, &[OTHER; 3], socket.recv_queue);
+            continue;
+        }
+        let service = socket.owner.and_then(|pid| sample.process(pid)).map_or("", |owner| &owner.service);
+        let labels = [&namespace.name, service, &socket.local.to_string()];
+        metrics.keep_highest(Metric::ListenQueueLength, &labels, socket.recv_queue);
+        if let Some(drops) = drops {
+            metrics.keep_highest(Metric::ListenQueueLimit, &labels, socket.send_queue);
+            metrics.add(Metric::ListenDropsTotal, &labels, *drops);
+        }
+    }
+    listeners.len().saturating_sub(MAX_LISTENERS)
+}

@@ -1,0 +1,90 @@
+//! The agent. A sampler thread publishes a snapshot after each sample; scrapes only ever read the snapshot.
+
+mod evidence;
+mod http;
+pub mod loan;
+mod log;
+mod metrics;
+mod sampler;
+mod snapshot;
+mod state;
+mod status_page;
+
+use std::{
+    net::{SocketAddr, TcpListener},
+    path::PathBuf,
+    sync::mpsc,
+    thread,
+    time::Duration,
+};
+
+use anyhow::Context;
+use nix::sys::stat::{Mode, umask};
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{collect, rules::Rules};
+use sampler::Sampler;
+use snapshot::Board;
+pub use state::newest_capture;
+
+/// How long a stop waits for the sampler to save its state. A stuck one never will.
+const STOP_PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Config {
+    pub listen: SocketAddr,
+    pub interval: Duration,
+    pub time_scale: f64,
+    pub state_dir: PathBuf,
+    pub socket: PathBuf,
+    pub capture_budget_bytes: u64,
+    pub collect: collect::Options,
+    pub rules: Rules,
+}
+
+pub fn run(config: Config) -> anyhow::Result<()> {
+    umask(Mode::from_bits_truncate(0o027));
+    let listener = TcpListener::bind(config.listen)
+        .with_context(|| format!("cannot listen on {} (choose another address with --listen)", config.listen))?;
+    listener.set_nonblocking(true)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let _context = runtime.enter();
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+
+    let board = Board::new(config.interval);
+    let _lender = loan::Lender::start(&config.socket, board.clone()).inspect_err(|error| {
+        log::warning(format_args!("running without a socket, so diagnose cannot borrow history: {error:#}"))
+    });
+    log::info(format_args!(
+        "serving http://{}/metrics, sampling every {}",
+        listener.local_addr()?,
+        humantime::format_duration(config.interval)
+    ));
+    if config.time_scale != 1.0 {
+        log::warning(format_args!("this is a drill: trends count each second as {}", config.time_scale));
+    }
+    sd_notify::notify(&[NotifyState::Ready]).ok();
+
+    let (stop, stopped) = mpsc::channel::<()>();
+    let (finish, finished) = mpsc::channel::<()>();
+    let sampler_board = board.clone();
+    thread::Builder::new().name("sampler".into()).spawn(move || {
+        let _finish_on_return = finish;
+        sampler_board.fail_on_panic(|| Sampler::new(config, sampler_board.clone()).run(&stopped));
+    })?;
+
+    runtime.block_on(async {
+        tokio::select! {
+            served = http::serve(listener, board) => served,
+            _ = terminate.recv() => Ok(()),
+            _ = interrupt.recv() => Ok(()),
+        }
+    })?;
+    sd_notify::notify(&[NotifyState::Stopping]).ok();
+    drop(stop);
+    if finished.recv_timeout(STOP_PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout) {
+        log::warning(format_args!("the sampler is stuck, so history stays as it was last saved"));
+    }
+    log::info(format_args!("stopped"));
+    Ok(())
+}

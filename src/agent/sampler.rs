@@ -1,0 +1,127 @@
+//! The sampling loop.
+
+use std::{
+    sync::mpsc::{Receiver, RecvTimeoutError},
+    time::{Duration, Instant},
+};
+
+use sd_notify::NotifyState;
+
+use super::{
+    Config,
+    loan::Loan,
+    log,
+    metrics::{self, Vitals},
+    snapshot::{Board, Pages, Snapshot},
+    state::StateDir,
+};
+use crate::{
+    capture::Capture,
+    collect,
+    history::{Pace, Watch},
+    observer::{Depth, Look, Observer},
+    rules::Rules,
+    sample::Source,
+    steady::{Change, Steady},
+    verdict::{Case, Severity},
+};
+
+/// A host full of findings must not flood the journal.
+const MAX_LINES_A_SAMPLE: usize = 50;
+
+pub struct Sampler {
+    observer: Observer,
+    steady: Steady,
+    state: StateDir,
+    board: Board,
+    rules: Rules,
+    interval: Duration,
+    process_table: String,
+    samples: u64,
+    reported_blind: Vec<Source>,
+}
+
+impl Sampler {
+    pub fn new(config: Config, board: Board) -> Self {
+        let (state, history) = StateDir::open(&config);
+        let pace = Pace { time_scale: config.time_scale, watch: Watch::Continuous };
+        Self {
+            observer: Observer::new(config.collect, history, pace),
+            steady: Steady::default(),
+            state,
+            board,
+            rules: config.rules,
+            interval: config.interval,
+            process_table: collect::process_table_id(),
+            samples: 0,
+            reported_blind: Vec::new(),
+        }
+    }
+
+    /// Samples until `stop` hangs up.
+    pub fn run(mut self, stop: &Receiver<()>) {
+        if sd_notify::watchdog_enabled().is_some_and(|patience| patience < 3 * self.interval) {
+            let microseconds = (3 * self.interval).as_micros().try_into().unwrap_or(u32::MAX);
+            sd_notify::notify(&[NotifyState::WatchdogUsec(microseconds)]).ok();
+        }
+        let mut due = Instant::now();
+        while stop.recv_timeout(due.saturating_duration_since(Instant::now())) == Err(RecvTimeoutError::Timeout) {
+            self.sample();
+            sd_notify::notify(&[NotifyState::Watchdog]).ok();
+            self.state.save_if_due(&self.observer.history);
+            // Ticks that were missed are skipped, not made up for.
+            while due <= Instant::now() {
+                due += self.interval;
+            }
+        }
+        self.state.save(&self.observer.history);
+    }
+
+    fn sample(&mut self) {
+        let started = Instant::now();
+        let Look { survey, past, .. } = self.observer.look(&self.rules, Depth::Routine, None);
+        let case = Case { survey: &survey, past: &past, rules: &self.rules };
+        let (findings, changes) = self.steady.judge(case);
+        changes.iter().take(MAX_LINES_A_SAMPLE).for_each(report);
+        if let Some(more @ 1..) = changes.len().checked_sub(MAX_LINES_A_SAMPLE) {
+            log::warning(format_args!("{more} more findings started or ended"));
+        }
+        for spot in &survey.sample.blind_spots {
+            if !self.reported_blind.contains(&spot.source) {
+                self.reported_blind.push(spot.source);
+                log::warning(format_args!("blind spot: {} {}", spot.reason, spot.fix));
+            }
+        }
+
+        self.samples += 1;
+        let vitals = Vitals {
+            samples: self.samples,
+            duration_seconds: started.elapsed().as_secs_f64(),
+            unix_seconds: survey.sample.unix_seconds,
+        };
+        let pages = Pages::of(&metrics::of(case, &findings, vitals, self.state.is_failing()));
+        let turned_critical = changes.iter().find_map(|change| match change {
+            Change::Started(finding) | Change::TurnedCritical(finding) if finding.severity == Severity::Critical => {
+                Some(finding.cause)
+            }
+            _ => None,
+        });
+        self.state.keep_evidence(turned_critical, &Capture::of(survey.sample, &past, &self.rules));
+        let loan = Loan { process_table: self.process_table.clone(), state_dir: self.state.path(), past };
+        self.board.publish(Snapshot { pages, loan, vitals, finished_at: Instant::now() });
+    }
+}
+
+fn report(change: &Change) {
+    match change {
+        Change::Started(finding) | Change::TurnedCritical(finding) => {
+            let verb = if matches!(change, Change::Started(_)) { "started" } else { "escalated" };
+            let log = if finding.severity == Severity::Critical { log::error } else { log::warning };
+            log(format_args!(
+                "{verb} {} {}: {}. {}",
+                finding.severity, finding.cause, finding.summary, finding.outlook
+            ));
+        }
+        Change::Ended(finding) => log::info(format_args!("ended {}: {}", finding.cause, finding.summary)),
+    }
+}

@@ -1,0 +1,112 @@
+//! Where the sampler leaves its latest result, and how readers tell that it has gone stale.
+
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use tokio::sync::watch;
+
+use super::{loan::Loan, log, metrics, status_page};
+
+const MIN_FRESH_FOR: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Pages {
+    pub metrics: Bytes,
+    pub status: Bytes,
+}
+
+impl Pages {
+    pub fn of(metrics: &metrics::Metrics) -> Self {
+        Self { metrics: metrics.encode().into(), status: status_page::render(metrics).into() }
+    }
+}
+
+pub struct Snapshot {
+    pub pages: Pages,
+    pub loan: Loan,
+    pub vitals: metrics::Vitals,
+    pub finished_at: Instant,
+}
+
+#[derive(Clone, Default)]
+struct Posting {
+    snapshot: Option<Arc<Snapshot>>,
+    sampler_died: bool,
+}
+
+#[derive(Clone)]
+pub struct Board {
+    posting: watch::Sender<Posting>,
+    interval: Duration,
+}
+
+impl Board {
+    pub fn new(interval: Duration) -> Self {
+        Self { posting: watch::Sender::default(), interval }
+    }
+
+    pub fn publish(&self, snapshot: Snapshot) {
+        self.posting.send_replace(Posting { snapshot: Some(Arc::new(snapshot)), sampler_died: false });
+    }
+
+    pub fn fail_on_panic(&self, sampler: impl FnOnce()) {
+        if catch_unwind(AssertUnwindSafe(sampler)).is_err() {
+            self.posting.send_modify(|posting| posting.sampler_died = true);
+            log::error(format_args!("the sampler has crashed; /healthz fails until the agent is restarted"));
+        }
+    }
+
+    /// Waits, but not for long, so that a scrape right after the start gets data.
+    pub async fn first_sample(&self) {
+        let mut postings = self.posting.subscribe();
+        let first = postings.wait_for(|posting| posting.snapshot.is_some() || posting.sampler_died);
+        tokio::time::timeout(Duration::from_secs(3), first).await.ok();
+    }
+
+    /// The latest snapshot, unless three samples have been missed or the sampler has died.
+    pub fn fresh(&self) -> Option<Arc<Snapshot>> {
+        let Posting { snapshot, sampler_died } = self.posting.borrow().clone();
+        snapshot.filter(|snapshot| {
+            let fresh_for = (3 * self.interval).max(MIN_FRESH_FOR)
+                + Duration::from_secs_f64(2.0 * snapshot.vitals.duration_seconds);
+            !sampler_died && snapshot.finished_at.elapsed() <= fresh_for
+        })
+    }
+
+    /// Stale counts are withheld: what is left says only that the agent is blind, and since when.
+    pub fn pages(&self) -> Pages {
+        self.fresh().map(|snapshot| snapshot.pages.clone()).unwrap_or_else(|| {
+            let vitals = self.posting.borrow().snapshot.as_ref().map(|snapshot| snapshot.vitals);
+            Pages::of(&metrics::stale(vitals))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_in_the_sampler_ends_freshness_at_once() {
+        let board = Board::new(Duration::from_secs(3600));
+        board.fail_on_panic(|| {
+            let pages = Pages { metrics: "sockwatch_process_open_fds 7".into(), status: Bytes::new() };
+            board.publish(Snapshot {
+                pages,
+                loan: Loan::default(),
+                vitals: metrics::Vitals::default(),
+                finished_at: Instant::now(),
+            });
+            assert!(board.fresh().is_some());
+        });
+        assert!(board.fresh().is_some());
+        board.fail_on_panic(|| panic!("staged"));
+        assert!(board.fresh().is_none());
+        let served = String::from_utf8(board.pages().metrics.to_vec()).unwrap();
+        assert!(served.contains("sockwatch_status{status=\"unknown\"} 1") && !served.contains("open_fds"), "{served}");
+    }
+}

@@ -1,0 +1,114 @@
+//! Arguments and output that several commands share.
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+};
+
+use anyhow::Context;
+
+use crate::{
+    collect::{self, Selector},
+    observer::AgentLink,
+    rules::Rules,
+    sample::{Name, Pid},
+    settings::{Settings, ThresholdSettings},
+};
+
+const DEFAULT_SOCKET: &str = "/run/sockwatch/agent.sock";
+const DEFAULT_STATE_DIR: &str = "/var/lib/sockwatch";
+
+/// What to look at, and how to judge it.
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct Scope {
+    /// The settings file [default: /etc/sockwatch/sockwatch.toml, if it exists]
+    #[arg(long, env = "SOCKWATCH_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The agent's Unix socket [default: /run/sockwatch/agent.sock]
+    #[arg(long, env = "SOCKWATCH_SOCKET", value_name = "PATH")]
+    socket: Option<PathBuf>,
+    #[command(flatten)]
+    selectors: Selectors,
+    #[command(flatten)]
+    pub thresholds: ThresholdSettings,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Selectors (repeatable; with none, the whole host)")]
+struct Selectors {
+    /// A process ID
+    #[arg(long, value_parser = |text: &str| text.parse::<Pid>().map_err(|_| "expected a process ID"))]
+    pid: Vec<Pid>,
+    /// A process name, or a service name as the report gives it
+    #[arg(long)]
+    name: Vec<String>,
+    /// A systemd unit
+    #[arg(long)]
+    unit: Vec<String>,
+    /// Whoever listens on this TCP port
+    #[arg(long)]
+    port: Vec<u16>,
+}
+
+/// The settings file with the flags and environment laid over it.
+pub struct Resolved {
+    pub settings: Settings,
+    pub rules: Rules,
+    pub collect: collect::Options,
+    pub socket: PathBuf,
+    socket_was_named: bool,
+}
+
+impl Scope {
+    pub fn resolve(self) -> anyhow::Result<Resolved> {
+        let settings = Settings::load(self.config.as_deref())?;
+        self.thresholds.check()?;
+        let mut rules = settings.rules();
+        self.thresholds.apply_to(&mut rules);
+        let Selectors { pid, name, unit, port } = self.selectors;
+        let selectors = (pid.into_iter().map(Selector::Pid))
+            .chain(name.into_iter().map(Selector::Name))
+            .chain(unit.into_iter().map(Selector::Unit))
+            .chain(port.into_iter().map(Selector::Port));
+        let collect =
+            collect::Options { selectors: selectors.collect(), aliases: settings.aliases(), ..Default::default() };
+        let socket_was_named = self.socket.is_some();
+        let socket = self.socket.or(settings.agent.socket.clone()).unwrap_or(DEFAULT_SOCKET.into());
+        Ok(Resolved { settings, rules, collect, socket, socket_was_named })
+    }
+}
+
+impl Resolved {
+    pub fn state_dir(&self) -> PathBuf {
+        self.settings.agent.state_dir.clone().unwrap_or(DEFAULT_STATE_DIR.into())
+    }
+
+    pub fn agent_link(&self, no_agent: bool) -> Option<AgentLink> {
+        (!no_agent).then(|| AgentLink { socket: self.socket.clone(), was_named: self.socket_was_named })
+    }
+}
+
+/// Colour is kept only on a terminal, and not under NO_COLOR. A closed pipe is a reader who has seen enough.
+pub fn print(text: &str) -> anyhow::Result<()> {
+    let mut output = anstream::AutoStream::auto(io::stdout().lock());
+    match output.write_all(text.as_bytes()).and_then(|()| output.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write the output"),
+    }
+}
+
+pub fn complain(error: &anyhow::Error) {
+    writeln!(io::stderr(), "sockwatch: {}", Name::from(format!("{error:#}"))).ok();
+}
+
+pub fn json(value: &impl serde::Serialize) -> anyhow::Result<String> {
+    Ok(serde_json::to_string_pretty(value)? + "\n")
+}
+
+pub fn width() -> usize {
+    let from_environment = std::env::var("COLUMNS").ok().and_then(|columns| columns.parse().ok());
+    from_environment
+        .or_else(|| terminal_size::terminal_size_of(io::stdout()).map(|(width, _)| width.0.into()))
+        .unwrap_or(100)
+}

@@ -1,0 +1,80 @@
+//! `sockwatch serve`
+
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
+
+use super::common::{self, Scope};
+use crate::{
+    agent, collect,
+    settings::{Interval, Span},
+    verdict::Status,
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Where to serve /metrics, /healthz and / [default: 127.0.0.1:10094]
+    #[arg(long, env = "SOCKWATCH_LISTEN", value_name = "ADDRESS:PORT")]
+    listen: Option<SocketAddr>,
+    /// The time between samples, down to 100ms [default: 10s]
+    #[arg(long, env = "SOCKWATCH_INTERVAL", value_name = "DURATION")]
+    interval: Option<Interval>,
+    /// Where to keep history and captures [default: /var/lib/sockwatch]
+    #[arg(long, env = "SOCKWATCH_STATE_DIR", value_name = "FOLDER")]
+    state_dir: Option<PathBuf>,
+    /// The CPU time after which a sample leaves detail to later ones [default: 500ms]
+    #[arg(long, env = "SOCKWATCH_CPU_BUDGET", value_name = "DURATION")]
+    cpu_budget: Option<Span>,
+    /// Disk space for automatic captures; 0 saves none [default: 64]
+    #[arg(long, env = "SOCKWATCH_CAPTURE_BUDGET_MIB", value_name = "MIB")]
+    capture_budget_mib: Option<u32>,
+    /// Count connects that fail for lack of a port; it adds work to every TCP close [default: true]
+    #[arg(long, env = "SOCKWATCH_FAILURE_EVENTS", value_name = "BOOL", value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+    failure_events: Option<bool>,
+    /// For tests and drills: trends count each second as this many
+    #[arg(long, value_name = "FACTOR", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    time_scale: u32,
+    /// Check the settings and exit
+    #[arg(long)]
+    check: bool,
+    #[command(flatten)]
+    scope: Scope,
+}
+
+pub fn run(arguments: Arguments) -> anyhow::Result<Status> {
+    let resolved = arguments.scope.resolve()?;
+    let file = &resolved.settings.agent;
+    let config = agent::Config {
+        listen: arguments.listen.or(file.listen).unwrap_or((Ipv4Addr::LOCALHOST, 10094).into()),
+        interval: arguments.interval.or(file.interval).map_or(Duration::from_secs(10), |interval| interval.0),
+        time_scale: arguments.time_scale.into(),
+        state_dir: arguments.state_dir.unwrap_or_else(|| resolved.state_dir()),
+        capture_budget_bytes: u64::from(arguments.capture_budget_mib.or(file.capture_budget_mib).unwrap_or(64)) << 20,
+        collect: collect::Options {
+            budget: Some(
+                arguments.cpu_budget.or(file.cpu_budget).map_or(Duration::from_millis(500), |budget| budget.0),
+            ),
+            count_closes: arguments.failure_events.or(file.failure_events).unwrap_or(true),
+            ..resolved.collect
+        },
+        socket: resolved.socket,
+        rules: resolved.rules,
+    };
+    if arguments.check {
+        let source = resolved
+            .settings
+            .path()
+            .map_or("No settings file; the defaults are".to_owned(), |path| format!("{} is", path.display()));
+        let interval = humantime::format_duration(config.interval);
+        common::print(&format!(
+            "{source} valid: listen on {}, sample every {interval}, keep state in {}\n",
+            config.listen,
+            config.state_dir.display()
+        ))?;
+    } else {
+        agent::run(config)?;
+    }
+    Ok(Status::Ok)
+}

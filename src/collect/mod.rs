@@ -1,0 +1,365 @@
+//! Reads the kernel into a [`Sample`]. No other module knows about /proc or netlink.
+
+mod autopsy;
+mod cgroup;
+mod closes;
+mod fd_dir;
+mod holdings;
+mod namespaces;
+mod netlink;
+mod patience;
+mod pattern;
+mod proc_net;
+mod program;
+mod selection;
+mod service;
+mod sockets;
+mod sysctl;
+mod table;
+mod tracked;
+
+use std::{
+    collections::BTreeMap,
+    io,
+    path::Path,
+    sync::Mutex,
+    thread,
+    time::{Duration, SystemTime},
+};
+
+use nix::time::ClockId;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+pub use autopsy::examine_dead_sockets;
+use closes::CloseListener;
+use namespaces::{Index, Remembered, Visit};
+pub use selection::Selector;
+use sockets::Door;
+use tracked::Tracked;
+
+use crate::sample::{BlindSpot, Deferred, FdKind, Name, NamespaceId, Pid, ProcessKey, Role, Sample, Source};
+use crate::words;
+
+/// Counts samples, to tell what was read before a dump from what was read during or after it.
+type Epoch = u32;
+
+/// A point in the CPU time of this process: waiting for a core on a busy host does not count against the budget.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Deadline(Duration);
+
+impl Deadline {
+    fn after(budget: Duration) -> Self {
+        Self(cpu_time() + budget)
+    }
+
+    fn has_passed(self) -> bool {
+        cpu_time() >= self.0
+    }
+}
+
+const MAX_THREADS: usize = 4;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Empty selects the whole host.
+    pub selectors: Vec<Selector>,
+    pub aliases: BTreeMap<Name, Name>,
+    /// Read the processes that are not selected too, for ceilings that they share.
+    pub read_everyone: bool,
+    /// The CPU time that a sample may spend before it defers detail. Without one, every sample is thorough.
+    pub budget: Option<Duration>,
+    pub count_closes: bool,
+}
+
+pub struct Collector {
+    options: Options,
+    epoch: Epoch,
+    processes: FxHashMap<Pid, Tracked>,
+    namespaces: FxHashMap<NamespaceId, Remembered>,
+    names: service::Names,
+    executables: program::Executables,
+    closes: Option<CloseListener>,
+}
+
+enum Job<'a> {
+    Dump(&'a mut Visit),
+    Walk(&'a mut Tracked),
+}
+
+impl Collector {
+    pub fn new(options: Options) -> Self {
+        Self {
+            names: service::Names::new(options.aliases.clone()),
+            closes: options.count_closes.then(CloseListener::default),
+            options,
+            epoch: 0,
+            processes: FxHashMap::default(),
+            namespaces: FxHashMap::default(),
+            executables: program::Executables::default(),
+        }
+    }
+
+    /// `previous` is the last sample, from which skipped namespaces are carried over.
+    pub fn sample(&mut self, previous: Option<&Sample>) -> Sample {
+        self.epoch += 1;
+        let epoch = self.epoch;
+        let budget = self.options.budget.filter(|_| previous.is_some());
+        let deadline = budget.map(Deadline::after);
+        let threads =
+            if budget.is_some() { 1 } else { thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS) };
+        let unix_seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+        let mut sample = Sample { unix_seconds, monotonic_seconds: monotonic_seconds(), ..Sample::default() };
+
+        sample.host = sysctl::host(&mut sample.blind_spots);
+        self.list_processes(&mut sample.blind_spots);
+        self.select(&[]);
+        sockets::probe_for_bound_sockets();
+        let mut visits = self.plan_visits(previous);
+
+        if budget.is_some() {
+            sample.deferred.namespaces = namespaces::dump_rationed(&mut visits, epoch, deadline, previous);
+        } else {
+            let mut unread: Vec<_> =
+                self.processes.values_mut().filter(|p| p.examined && p.refreshed_in.is_none()).collect();
+            unread.sort_unstable_by_key(|process| std::cmp::Reverse(process.size()));
+            let jobs = visits.iter_mut().map(Job::Dump).chain(unread.into_iter().map(Job::Walk));
+            in_parallel(jobs, threads, |job| match job {
+                Job::Dump(visit) => visit.dump(epoch, true),
+                Job::Walk(process) => process.walk(epoch),
+            });
+        }
+
+        let index = Index::of(&visits);
+        self.examine_neighbours(&visits);
+        // The dump cannot be cut short, so descriptors always get part of the budget.
+        let deadline = deadline.zip(budget).map(|(deadline, budget)| deadline.max(Deadline::after(budget / 4)));
+        self.refresh_tables(&visits, &index, threads, deadline, &mut sample.deferred);
+        self.processes.retain(|_, process| !process.gone);
+        self.select_by_port_and_report_misses(&visits, &mut sample.blind_spots);
+        self.summarise(&mut visits, &index, &mut sample);
+        self.finish_namespaces(visits, &mut sample);
+        sample
+    }
+
+    fn list_processes(&mut self, blind_spots: &mut Vec<BlindSpot>) {
+        const FIX: &str = "Run as root, with /proc mounted for this PID namespace.";
+        let mut failure = None;
+        let listing = procfs::process::all_processes().map_err(|error| failure = Some(error));
+        for process in listing.into_iter().flatten() {
+            let (process, stat) = match process.and_then(|process| process.stat().map(|stat| (process, stat))) {
+                Ok(found) => found,
+                Err(procfs::ProcError::NotFound(_)) => continue,
+                Err(procfs::ProcError::Io(error, _)) if error.raw_os_error() == Some(libc::ESRCH) => continue,
+                Err(error) => {
+                    failure = Some(error);
+                    continue;
+                }
+            };
+            let (Some(pid), Some(task)) = (Pid::new(stat.pid as u32), tracked::live_task(&process, &stat)) else {
+                continue;
+            };
+            let key = ProcessKey { pid, start_ticks: stat.starttime };
+            let tracked = self.processes.entry(pid).or_insert_with(|| Tracked::new(key, self.epoch));
+            if tracked.key != key {
+                *tracked = Tracked::new(key, self.epoch);
+            }
+            tracked.update(&process, &stat, task, self.epoch, &mut self.names);
+        }
+        self.processes.retain(|_, process| process.listed_in == self.epoch && process.netns != 0);
+
+        if !self.options.selectors.is_empty() && self.options.selectors.iter().all(|s| matches!(s, Selector::Pid(_))) {
+            return;
+        }
+        if let Some(error) = failure {
+            blind_spots.push(BlindSpot::new(
+                Source::Processes,
+                format!("Some processes could not be listed: {error}."),
+                FIX,
+            ));
+        } else if !self.processes.contains_key(&Pid::MIN) {
+            blind_spots.push(BlindSpot::new(Source::Processes, "/proc hides other users' processes (hidepid).", FIX));
+        }
+    }
+
+    fn select(&mut self, listeners: &[(u16, u32)]) {
+        let Options { selectors, read_everyone, .. } = &self.options;
+        let by_port = selectors.iter().any(|selector| matches!(selector, Selector::Port(_)));
+        for process in self.processes.values_mut() {
+            process.selected =
+                selectors.is_empty() || selectors.iter().any(|selector| selector.matches(process, listeners));
+            process.examined = process.selected || by_port || *read_everyone;
+        }
+    }
+
+    fn plan_visits(&mut self, previous: Option<&Sample>) -> Vec<Visit> {
+        let ours = tracked::namespace_of(std::process::id());
+        let host = self.processes.get(&Pid::MIN).map(|init| init.netns).or(ours);
+        let mut oldest = BTreeMap::<NamespaceId, &Tracked>::new();
+        let mut wanted = FxHashMap::<NamespaceId, bool>::default();
+        for process in self.processes.values() {
+            let age = |process: &Tracked| (process.key.start_ticks, process.pid());
+            oldest
+                .entry(process.netns)
+                .and_modify(|oldest| *oldest = std::cmp::min_by_key(*oldest, process, |p| age(p)))
+                .or_insert(process);
+            if process.examined {
+                *wanted.entry(process.netns).or_default() |= process.has_unmatched_sockets();
+            }
+        }
+        let mut remembered = std::mem::take(&mut self.namespaces);
+        let visit = |(id, process): (NamespaceId, &Tracked)| {
+            let has_unmatched_sockets = *wanted.get(&id)?;
+            let name = if Some(id) == host { "host".into() } else { process.identity.service.clone() };
+            let door = if Some(id) == ours { Door::Ours } else { Door::Task(process.task) };
+            let mut visit = Visit::new(id, name, door, remembered.remove(&id).unwrap_or_default());
+            // Bound sockets stay on the list once found. With selectors, a process that we do not read may hold some.
+            let had_bound = previous
+                .and_then(|sample| sample.namespace(id))
+                .is_some_and(|namespace| namespace.tcp.iter().any(|socket| socket.role == Role::Bound));
+            visit.has_unmatched_sockets = has_unmatched_sockets || had_bound || !self.options.selectors.is_empty();
+            Some(visit)
+        };
+        oldest.into_iter().filter_map(visit).collect()
+    }
+
+    /// A selected process may be the victim of a neighbour that holds its ports or its user's inotify instances.
+    fn examine_neighbours(&mut self, visits: &[Visit]) {
+        if self.options.selectors.is_empty() {
+            return;
+        }
+        let short: FxHashSet<_> = visits
+            .iter()
+            .filter(|visit| visit.namespace.as_ref().is_some_and(namespaces::is_short_of_ports))
+            .map(|visit| visit.id)
+            .collect();
+        let uses_inotify = self.processes.values().any(|process| process.selected && process.holds(FdKind::Inotify));
+        for process in self.processes.values_mut() {
+            process.examined |= uses_inotify || short.contains(&process.netns);
+        }
+    }
+
+    fn refresh_tables(
+        &mut self,
+        visits: &[Visit],
+        index: &Index,
+        threads: usize,
+        deadline: Option<Deadline>,
+        deferred: &mut Deferred,
+    ) {
+        let (epoch, thorough) = (self.epoch, self.options.budget.is_none());
+        let dumped_in: FxHashMap<_, _> =
+            visits.iter().filter_map(|visit| Some((visit.id, visit.dumped_in()?))).collect();
+        let mut queue: Vec<_> = self.processes.values_mut().filter(|process| process.examined).collect();
+        // Longest unread first, so that a tight budget starves nobody; a flood of new processes waits its turn.
+        queue.sort_unstable_by_key(|process| (process.refreshed_in.unwrap_or(process.tracked_since), !process.size()));
+        in_parallel(queue.into_iter(), threads, |process| {
+            if !deadline.is_some_and(Deadline::has_passed) {
+                process.refresh(epoch, index, dumped_in.get(&process.netns).copied(), thorough);
+            }
+        });
+        deferred.processes =
+            self.processes.values().filter(|p| p.examined && p.refreshed_in != Some(epoch)).count() as u32;
+    }
+
+    fn select_by_port_and_report_misses(&mut self, visits: &[Visit], blind_spots: &mut Vec<BlindSpot>) {
+        let mut listeners = Vec::new();
+        if self.options.selectors.iter().any(|selector| matches!(selector, Selector::Port(_))) {
+            let sockets =
+                visits.iter().filter_map(|visit| visit.namespace.as_ref()).flat_map(|namespace| &namespace.tcp);
+            listeners.extend(
+                sockets.filter(|socket| socket.role == Role::Listener).map(|socket| (socket.local.port, socket.inode)),
+            );
+            self.select(&listeners);
+        }
+        for selector in &self.options.selectors {
+            if !self.processes.values().any(|process| selector.matches(process, &listeners)) {
+                let fix = "Check the selector, and that the service is running.";
+                blind_spots.push(BlindSpot::new(Source::Selector, selector.matches_nothing(), fix));
+            }
+        }
+    }
+
+    fn summarise(&mut self, visits: &mut [Visit], index: &Index, sample: &mut Sample) {
+        let mut children = FxHashMap::<u32, u32>::default();
+        self.processes.values().for_each(|process| *children.entry(process.parent).or_default() += 1);
+        let uptime_seconds = clock_seconds(ClockId::CLOCK_BOOTTIME);
+
+        // A socket shared across fork() goes to the first claimant: a selected process, else the oldest.
+        let mut queue: Vec<_> = self.processes.values_mut().filter(|process| process.examined).collect();
+        queue.sort_unstable_by_key(|process| (!process.selected, process.key.start_ticks, process.pid()));
+        let mut unreadable = Vec::new();
+        for process in queue {
+            let descriptors = process.summarise(index, visits, &mut self.executables);
+            let children = children.get(&process.pid().get()).copied().unwrap_or(0);
+            let seen = process.to_sample(descriptors, children, uptime_seconds);
+            if let Some(why) = process.unreadable.filter(|_| process.selected) {
+                unreadable.push((seen.to_string(), why));
+            }
+            sample.processes.push(seen);
+        }
+        sample.processes.sort_unstable_by_key(|process| process.key.pid);
+
+        if let Some((_, why)) = unreadable.first() {
+            let names = words::list(unreadable.iter().map(|(name, _)| name));
+            let fix = if nix::unistd::geteuid().is_root() {
+                "Run on the host with CAP_DAC_READ_SEARCH and CAP_SYS_PTRACE, or leave these out with --pid, --name or --unit."
+            } else {
+                "Run it with sudo, or with CAP_DAC_READ_SEARCH and CAP_SYS_PTRACE."
+            };
+            let reason = format!("The descriptors of {names} could not be read: {why}.");
+            sample.blind_spots.push(BlindSpot::new(Source::Descriptors, reason, fix));
+        }
+    }
+
+    fn finish_namespaces(&mut self, visits: Vec<Visit>, sample: &mut Sample) {
+        let selected: FxHashSet<_> = sample.selected().map(|process| process.netns).collect();
+        let (visits, _): (Vec<_>, Vec<_>) = visits.into_iter().partition(|visit| selected.contains(&visit.id));
+        namespaces::blind_spots(&visits, &mut sample.blind_spots);
+        if let Some(closes) = &mut self.closes {
+            sample.closes = closes.collect(&visits, &mut sample.blind_spots);
+        }
+        for Visit { id, name, namespace, remembered, .. } in visits {
+            sample.namespaces.extend(namespace.map(|namespace| crate::sample::Namespace { name, ..namespace }));
+            self.namespaces.insert(id, remembered);
+        }
+    }
+}
+
+/// Works through `jobs` on up to `threads` threads. A host that cannot start another thread just takes longer.
+fn in_parallel<J: Send>(jobs: impl Iterator<Item = J> + Send, threads: usize, work: impl Fn(J) + Sync) {
+    let jobs = Mutex::new(jobs);
+    let worker = || {
+        while let Some(job) = jobs.lock().ok().and_then(|mut jobs| jobs.next()) {
+            work(job);
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 1..threads {
+            thread::Builder::new().spawn_scoped(scope, worker).ok();
+        }
+        worker();
+    });
+}
+
+/// Names in /proc need not be UTF-8.
+fn read_text(path: impl AsRef<Path>) -> io::Result<String> {
+    Ok(String::from_utf8_lossy(&std::fs::read(path)?).into_owned())
+}
+
+fn clock_seconds(clock: ClockId) -> f64 {
+    clock.now().map_or(0.0, |time| Duration::from(time).as_secs_f64())
+}
+
+pub fn cpu_time() -> Duration {
+    Duration::from_secs_f64(clock_seconds(ClockId::CLOCK_PROCESS_CPUTIME_ID))
+}
+
+pub fn monotonic_seconds() -> f64 {
+    clock_seconds(ClockId::CLOCK_MONOTONIC)
+}
+
+/// Names this boot and PID namespace. PIDs and the monotonic clock mean nothing outside them.
+pub fn process_table_id() -> String {
+    let boot = read_text("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    format!("{} {}", boot.trim(), std::fs::read_link("/proc/self/ns/pid").unwrap_or_default().display())
+}

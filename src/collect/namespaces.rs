@@ -1,0 +1,195 @@
+//! Decides which namespaces to dump in a sample, and finds sockets by inode in the result.
+//!
+//! Every dump walks a hash table that all namespaces share, so a quiet namespace costs nearly as much as a busy one.
+
+use std::{io, time::Duration};
+
+use rustc_hash::FxHashMap;
+
+use super::{
+    Deadline, Epoch, cpu_time, monotonic_seconds,
+    proc_net::Sockstat,
+    sockets::{self, Door, Dump, Gaps, UnixSocket},
+};
+use crate::sample::{BlindSpot, Name, Namespace, NamespaceId, Role, Sample, Source};
+use crate::words;
+
+/// Dumps of unchanged namespaces may take this share of the time that the busiest one takes, or `MIN_RATION`.
+const RATION_SHARE: f64 = 0.3;
+const MIN_RATION: Duration = Duration::from_millis(3);
+
+/// What is kept of a namespace between samples. It holds no descriptor, so it keeps no namespace alive.
+#[derive(Default)]
+pub struct Remembered {
+    counts: Option<Sockstat>,
+    dumped_in: Epoch,
+    unix: Vec<UnixSocket>,
+    gaps: Gaps,
+}
+
+/// A namespace's part in one sample.
+pub struct Visit {
+    pub id: NamespaceId,
+    pub name: Name,
+    pub door: Door,
+    /// A process in it has TCP descriptors that the last dump did not explain.
+    pub has_unmatched_sockets: bool,
+    pub remembered: Remembered,
+    pub namespace: Option<Namespace>,
+    counts: Option<Sockstat>,
+    error: Option<io::Error>,
+}
+
+impl Visit {
+    pub fn new(id: NamespaceId, name: Name, door: Door, remembered: Remembered) -> Self {
+        let counts = Sockstat::read(door.task());
+        Self { id, name, door, has_unmatched_sockets: false, remembered, namespace: None, counts, error: None }
+    }
+
+    pub fn dump(&mut self, epoch: Epoch, list_bound: bool) {
+        let dumped_at = monotonic_seconds();
+        match sockets::dump(self.door, self.counts, list_bound || self.has_unmatched_sockets) {
+            Ok(Dump { namespace, unix, gaps }) => {
+                self.remembered = Remembered { counts: self.counts, dumped_in: epoch, unix, gaps };
+                self.namespace = Some(Namespace { id: self.id, dumped_at, ..namespace });
+            }
+            // The process that was our door has exited; the next sample finds another.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => self.error = Some(error),
+        }
+    }
+
+    /// The epoch in which its sockets were listed, if they were.
+    pub fn dumped_in(&self) -> Option<Epoch> {
+        self.namespace.as_ref().map(|_| self.remembered.dumped_in)
+    }
+
+    pub fn unix(&self) -> &[UnixSocket] {
+        &self.remembered.unix
+    }
+
+    fn size(&self) -> u64 {
+        self.counts.map_or(0, Sockstat::total)
+    }
+
+    /// Its counts moved by more than a trickle of connections explains.
+    fn has_changed(&self) -> bool {
+        const TRICKLE: u64 = 4;
+        match (self.counts, self.remembered.counts) {
+            (Some(now), Some(then)) => {
+                now.tcp.abs_diff(then.tcp) + now.time_wait.abs_diff(then.time_wait) + now.udp.abs_diff(then.udp)
+                    > TRICKLE
+            }
+            _ => true,
+        }
+    }
+
+    fn carry_over(&mut self, previous: Option<&Sample>) -> bool {
+        self.namespace = previous.and_then(|sample| sample.namespace(self.id)).cloned();
+        if let Some(namespace) = &mut self.namespace {
+            namespace.tcp.iter_mut().for_each(|socket| socket.owner = None);
+            namespace.udp.iter_mut().for_each(|socket| socket.owner = None);
+        }
+        self.namespace.is_some()
+    }
+}
+
+/// Dumps the busiest namespace, then those that changed until `deadline`, then a ration of the rest, longest
+/// unseen first. Returns how many were carried over from `previous` instead.
+pub fn dump_rationed(visits: &mut [Visit], epoch: Epoch, deadline: Option<Deadline>, previous: Option<&Sample>) -> u32 {
+    let mut queue: Vec<&mut Visit> = visits.iter_mut().collect();
+    queue.sort_by_key(|visit| visit.size());
+    let started = cpu_time();
+    let Some(busiest) = queue.pop() else { return 0 };
+    busiest.dump(epoch, false);
+    let ration = cpu_time().saturating_sub(started).mul_f64(RATION_SHARE).max(MIN_RATION);
+
+    queue.sort_by_key(|visit| visit.remembered.dumped_in);
+    let (changed, unchanged): (Vec<_>, Vec<_>) = queue.into_iter().partition(|visit| visit.has_changed());
+    let mut carried = 0;
+    let mut work_through = |queue: Vec<&mut Visit>, until: Option<Deadline>| {
+        for (position, visit) in queue.into_iter().enumerate() {
+            // The first in line is always served, so that each one's turn comes.
+            if position == 0 || !until.is_some_and(Deadline::has_passed) {
+                visit.dump(epoch, false);
+            } else {
+                visit.carry_over(previous);
+                carried += 1;
+            }
+        }
+    };
+    work_through(changed, deadline);
+    work_through(unchanged, Some(Deadline::after(ration)));
+    carried
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Slot {
+    Tcp(u32),
+    Udp(u32),
+    Unix(u32),
+}
+
+/// Where each inode's socket is. It spans namespaces, because a process may hold sockets from another one.
+pub struct Index(FxHashMap<u32, (u32, Slot)>);
+
+impl Index {
+    pub fn of(visits: &[Visit]) -> Self {
+        let mut index = FxHashMap::default();
+        index.reserve(visits.iter().filter_map(|visit| visit.counts).map(|counts| counts.tcp as usize).sum());
+        for (visit, position) in visits.iter().zip(0..) {
+            let Some(namespace) = &visit.namespace else { continue };
+            let tcp = namespace.tcp.iter().zip(0..).map(|(socket, at)| (socket.inode, Slot::Tcp(at)));
+            let udp = namespace.udp.iter().zip(0..).map(|(socket, at)| (socket.inode, Slot::Udp(at)));
+            let unix = visit.unix().iter().zip(0..).map(|(socket, at)| (socket.inode, Slot::Unix(at)));
+            for (inode, slot) in tcp.chain(udp).chain(unix).filter(|(inode, _)| *inode != 0) {
+                index.insert(inode, (position, slot));
+            }
+        }
+        Self(index)
+    }
+
+    /// The position of the visit, and of the socket in it.
+    pub fn find(&self, inode: u32) -> Option<(usize, Slot)> {
+        self.0.get(&inode).map(|&(visit, slot)| (visit as usize, slot))
+    }
+}
+
+/// Whether so many ephemeral ports are taken that it matters who holds them.
+pub fn is_short_of_ports(namespace: &Namespace) -> bool {
+    let range = namespace.settings.clone().unwrap_or_default().range;
+    let tcp = namespace.tcp.iter().filter(|socket| !matches!(socket.role, Role::Inbound(_))).count();
+    (tcp + namespace.udp.len()) * 10 >= range.len()
+}
+
+pub fn blind_spots(visits: &[Visit], blind_spots: &mut Vec<BlindSpot>) {
+    const ENTER: &str = "Run as root, or give the agent CAP_SYS_ADMIN with the containers.conf drop-in.";
+    let mut report = |source, what: &str, fix, gap: &dyn Fn(&Visit) -> Option<String>| {
+        let affected: Vec<_> = visits.iter().filter_map(|visit| Some((&visit.name, gap(visit)?))).collect();
+        if let Some((_, why)) = affected.first() {
+            let names = words::list(affected.iter().map(|(name, _)| name));
+            blind_spots.push(BlindSpot::new(source, format!("In the network of {names}, {what}: {why}."), fix));
+        }
+    };
+    let seen = |visit: &Visit, lacks: fn(&Namespace) -> bool| visit.namespace.as_ref().is_some_and(lacks);
+    report(Source::Sockets, "sockets could not be listed", ENTER, &|visit| Some(visit.error.as_ref()?.to_string()));
+    report(Source::SocketAges, "sockets show no ages, so idle and slow connections go unseen", ENTER, &|visit| {
+        visit.remembered.gaps.ages.clone()
+    });
+    report(Source::Sysctls, "the port range and reuse settings are assumed", ENTER, &|visit| {
+        seen(visit, |namespace| namespace.settings.is_none()).then(|| "they can be read only from inside".to_owned())
+    });
+    report(Source::Conntrack, "connection tracking could not be read", "Run as root.", &|visit| {
+        visit.remembered.gaps.conntrack.clone()
+    });
+    report(
+        Source::BoundSockets,
+        "bound but unconnected sockets are not counted",
+        "Use Linux 6.8 or later.",
+        &|visit| {
+            let old_kernel =
+                visit.remembered.gaps.ages.is_none() && seen(visit, |namespace| !namespace.bound_sockets_seen);
+            old_kernel.then(|| "this kernel does not list them".to_owned())
+        },
+    );
+}

@@ -1,0 +1,258 @@
+//! sock_diag requests and replies. TCP and UDP replies are parsed in place, with no allocation per socket.
+//!
+//! Raw replies are never kept: with CAP_NET_ADMIN they carry TCP-MD5 keys.
+
+use std::{io, os::unix::ffi::OsStrExt};
+
+use netlink_packet_core::{
+    Emitable, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NlasIterator, Parseable,
+};
+use netlink_packet_sock_diag::{
+    AF_INET, AF_INET6, INET_DIAG_INFO, INET_DIAG_SKMEMINFO, IPPROTO_UDP, SOCK_DIAG_BY_FAMILY,
+    inet::{self, ExtensionFlags, InetRequest, InetResponseHeader, SocketId},
+    unix::{self, ShowFlags, UnixRequest, UnixResponse, nlas::UnixDiagName},
+};
+use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_SOCK_DIAG};
+use nix::sys::{
+    socket::{setsockopt, sockopt::ReceiveTimeout},
+    time::TimeVal,
+};
+
+use super::sockets::UnixSocket;
+use crate::sample::{Activity, Endpoint, Name, TcpSocket, TcpState, Timer, UdpSocket};
+
+/// The older request, which dumps both families in one walk of the hash table.
+const TCPDIAG_GETSOCK: u16 = 18;
+const NETLINK_HEADER_LEN: usize = 16;
+const INET_HEADER_LEN: usize = 72;
+/// The kernel fills at most 32 KiB per datagram.
+const BUFFER_BYTES: usize = 32 * 1024;
+
+pub const LISTENING: u32 = 1 << TcpState::Listen as u32;
+pub const CONNECTED: u32 = 0xffe & !LISTENING;
+/// Linux 6.8 and later; older kernels ignore the bit.
+pub const BOUND_INACTIVE: u32 = 1 << 13;
+
+/// A netlink socket keeps its namespace alive, so hold one no longer than a dump takes.
+pub struct Diag {
+    socket: Socket,
+    buffer: Vec<u8>,
+}
+
+impl Diag {
+    /// Opens sock_diag in the calling thread's network namespace.
+    pub fn open() -> io::Result<Self> {
+        let socket = Socket::new(NETLINK_SOCK_DIAG)?;
+        setsockopt(&socket, ReceiveTimeout, &TimeVal::new(10, 0))?;
+        Ok(Self { socket, buffer: Vec::with_capacity(BUFFER_BYTES) })
+    }
+
+    /// Calls `each` with every TCP socket in `states` and, for a listener, its count of drops.
+    pub fn tcp(&mut self, states: u32, mut each: impl FnMut(TcpSocket, Option<u32>)) -> io::Result<()> {
+        let extensions = if states == LISTENING { ExtensionFlags::SKMEMINFO } else { ExtensionFlags::INFO };
+        // struct inet_diag_req
+        let mut request = [0; 60];
+        request[3] = extensions.bits();
+        request[52..56].copy_from_slice(&states.to_ne_bytes());
+        self.dump(TCPDIAG_GETSOCK, &request, |payload| {
+            let (socket, drops) = parse_inet(payload)?;
+            each(socket, drops);
+            Some(())
+        })
+    }
+
+    pub fn udp(&mut self, sockets: &mut Vec<UdpSocket>) -> io::Result<()> {
+        for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
+            let (states, extensions) = (inet::StateFlags::all(), ExtensionFlags::empty());
+            let request = InetRequest { family, protocol: IPPROTO_UDP, extensions, states, socket_id };
+            self.dump(SOCK_DIAG_BY_FAMILY, &emit(&request), |payload| {
+                sockets.push(as_udp(&parse_inet(payload)?.0));
+                Some(())
+            })?;
+        }
+        Ok(())
+    }
+
+    pub fn unix(&mut self, sockets: &mut Vec<UnixSocket>) -> io::Result<()> {
+        let request = UnixRequest {
+            state_flags: unix::StateFlags::from_bits_retain(!0),
+            inode: 0,
+            show_flags: ShowFlags::NAME | ShowFlags::PEER,
+            cookie: [0xff; 8],
+        };
+        self.dump(SOCK_DIAG_BY_FAMILY, &emit(&request), |payload| {
+            sockets.push(parse_unix(payload)?);
+            Some(())
+        })
+    }
+
+    fn dump(&mut self, message_type: u16, request: &[u8], mut each: impl FnMut(&[u8]) -> Option<()>) -> io::Result<()> {
+        let mut packet = [&[0; NETLINK_HEADER_LEN], request].concat();
+        let length = packet.len() as u32;
+        let mut header = NetlinkBuffer::new(&mut packet);
+        header.set_length(length);
+        header.set_message_type(message_type);
+        header.set_flags(NLM_F_REQUEST | NLM_F_DUMP);
+        self.socket.send_to(&packet, &SocketAddr::new(0, 0), 0)?;
+        loop {
+            self.buffer.clear();
+            match self.socket.recv(&mut self.buffer, 0) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                received => received?,
+            };
+            if for_each_message(&self.buffer, &mut each)? {
+                return Ok(());
+            }
+        }
+    }
+}
+
+fn emit(request: &impl Emitable) -> Vec<u8> {
+    let mut bytes = vec![0; request.buffer_len()];
+    request.emit(&mut bytes);
+    bytes
+}
+
+/// Hands each payload in a datagram to `each`, and says whether the dump has ended.
+pub fn for_each_message(mut datagram: &[u8], mut each: impl FnMut(&[u8]) -> Option<()>) -> io::Result<bool> {
+    let malformed = || io::Error::new(io::ErrorKind::InvalidData, "malformed sock_diag reply");
+    while !datagram.is_empty() {
+        let message = NetlinkBuffer::new_checked(datagram).map_err(|_| malformed())?;
+        if matches!(message.message_type(), NLMSG_DONE | NLMSG_ERROR) {
+            // A dump can fail inside NLMSG_DONE, which must not read as a host with no sockets.
+            return match field(message.payload(), 0).map(i32::from_ne_bytes) {
+                Some(code) if code < 0 => Err(io::Error::from_raw_os_error(code.saturating_neg())),
+                _ => Ok(true),
+            };
+        }
+        each(message.payload()).ok_or_else(malformed)?;
+        datagram = datagram.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
+    }
+    Ok(false)
+}
+
+fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
+    bytes.get(offset..)?.first_chunk().copied()
+}
+
+fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {
+    field(bytes, offset).map(u32::from_ne_bytes)
+}
+
+pub fn parse_inet(payload: &[u8]) -> Option<(TcpSocket, Option<u32>)> {
+    /// The crate drops `idiag_expires` for TIME_WAIT, where it is the only age there is.
+    const EXPIRES_OFFSET: usize = 52;
+    const DROPS_OFFSET: usize = 8 * size_of::<u32>();
+
+    let header = InetResponseHeader::parse(payload).ok()?;
+    let id = &header.socket_id;
+    let (timer, retransmits) = match header.timer {
+        None => (Timer::None, 0),
+        Some(inet::Timer::Retransmit(_, retransmits)) => (Timer::Retransmit, retransmits),
+        Some(inet::Timer::KeepAlive(_)) => (Timer::KeepAlive, 0),
+        Some(inet::Timer::TimeWait) => (Timer::TimeWait, 0),
+        Some(inet::Timer::Probe(_)) => (Timer::Probe, 0),
+    };
+    let mut socket = TcpSocket {
+        inode: header.inode,
+        recv_queue: header.recv_queue,
+        send_queue: header.send_queue,
+        timer,
+        timer_ms: u32_at(payload, EXPIRES_OFFSET)?.try_into().unwrap_or(u16::MAX),
+        retransmits,
+        ..TcpSocket::new(
+            Endpoint::new(id.source_address, id.source_port),
+            Endpoint::new(id.destination_address, id.destination_port),
+            TcpState::from_repr(header.state).unwrap_or(TcpState::Close),
+        )
+    };
+    let mut drops = None;
+    for attribute in NlasIterator::new(payload.get(INET_HEADER_LEN..)?) {
+        let attribute = attribute.ok()?;
+        match attribute.kind() {
+            INET_DIAG_INFO => socket.activity = parse_tcp_info(attribute.value()),
+            INET_DIAG_SKMEMINFO => drops = u32_at(attribute.value(), DROPS_OFFSET),
+            _ => {}
+        }
+    }
+    Some((socket, drops))
+}
+
+/// Reads `struct tcp_info` by offset: it grows with each kernel, and the crate rejects shorter ones.
+pub fn parse_tcp_info(info: &[u8]) -> Option<Activity> {
+    const OPTION_TIMESTAMPS: u8 = 1;
+    let segments = |offset| Some(u32_at(info, offset)?.try_into().unwrap_or(u16::MAX));
+    Some(Activity {
+        timestamps: info.get(5)? & OPTION_TIMESTAMPS != 0,
+        sent_ms: u32_at(info, 44)?,
+        received_ms: u32_at(info, 52)?,
+        acked_ms: u32_at(info, 56)?,
+        bytes_in: u64::from_ne_bytes(field(info, 128)?) as u32,
+        segments_in: segments(152)?,
+        segments_out: segments(156)?,
+    })
+}
+
+/// UDP sockets come in the same shape as TCP ones, from sock_diag and from /proc alike.
+pub fn as_udp(socket: &TcpSocket) -> UdpSocket {
+    let remote = (socket.remote.port != 0).then_some(socket.remote);
+    UdpSocket { local: socket.local, remote, inode: socket.inode, owner: None }
+}
+
+fn parse_unix(payload: &[u8]) -> Option<UnixSocket> {
+    const BOTH_DIRECTIONS: u8 = 3;
+    let reply = UnixResponse::parse(payload).ok()?;
+    let connected =
+        reply.header.state == TcpState::Established as u8 && i32::from(reply.header.kind) != libc::SOCK_DGRAM;
+    let mut socket = UnixSocket { inode: reply.header.inode, connected, ..UnixSocket::default() };
+    for attribute in &reply.nlas {
+        match attribute {
+            unix::nlas::Nla::Name(UnixDiagName::Pathname(path)) => {
+                socket.path = Some(Name::from_bytes(path.as_bytes()))
+            }
+            unix::nlas::Nla::Name(UnixDiagName::Abstract(name)) => {
+                socket.path = Some(Name::from_bytes(&[b"@", name.as_slice()].concat()));
+            }
+            unix::nlas::Nla::Peer(inode) => socket.peer_inode = *inode,
+            unix::nlas::Nla::Shutdown(directions) => socket.peer_closed = *directions == BOTH_DIRECTIONS,
+            _ => {}
+        }
+    }
+    Some(socket)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn message(message_type: u16, payload: &[u8]) -> Vec<u8> {
+        let length = (NETLINK_HEADER_LEN + payload.len()) as u32;
+        [&length.to_ne_bytes()[..], &message_type.to_ne_bytes(), &[0; 10], payload].concat()
+    }
+
+    #[test]
+    fn an_error_inside_done_fails_the_dump() {
+        let failed = for_each_message(&message(NLMSG_DONE, &(-libc::ENOENT).to_ne_bytes()), |_| Some(()));
+        assert_eq!(failed.unwrap_err().raw_os_error(), Some(libc::ENOENT));
+        assert!(for_each_message(&message(NLMSG_DONE, &0_i32.to_ne_bytes()), |_| Some(())).unwrap());
+    }
+
+    #[test]
+    fn tcp_info_of_linux_4_18_is_long_enough() {
+        assert!(parse_tcp_info(&[0; 200]).is_some());
+        assert!(parse_tcp_info(&[0; 104]).is_none());
+    }
+
+    #[test]
+    fn random_replies_parse_only_when_whole() {
+        let mut random = fastrand::Rng::with_seed(2);
+        for _ in 0..5000 {
+            let mut payload: Vec<u8> = (0..random.usize(1..=INET_HEADER_LEN + 40)).map(|_| random.u8(..)).collect();
+            payload[0] = AF_INET;
+            let parsed = for_each_message(&message(SOCK_DIAG_BY_FAMILY, &payload), |bytes| parse_inet(bytes).map(drop));
+            if payload.len() <= INET_HEADER_LEN {
+                assert_eq!(parsed.is_ok(), payload.len() == INET_HEADER_LEN);
+            }
+        }
+    }
+}

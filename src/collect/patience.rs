@@ -1,0 +1,42 @@
+//! Reads that can block for good: a command line needs the process's memory lock, and an executable its mount.
+
+use std::{
+    sync::{
+        atomic::{AtomicUsize, Ordering},
+        mpsc,
+    },
+    thread,
+    time::Duration,
+};
+
+const MOMENT: Duration = Duration::from_millis(250);
+const MAX_STUCK_THREADS: usize = 4;
+
+static READERS: AtomicUsize = AtomicUsize::new(0);
+
+/// The result of `read`, or `None` if it takes too long. A stuck thread cannot be stopped, so only a few may exist.
+pub fn within_a_moment<T: Send + 'static>(read: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+    if READERS.load(Ordering::Relaxed) >= MAX_STUCK_THREADS {
+        return None;
+    }
+    let (sender, receiver) = mpsc::channel();
+    let reader = thread::Builder::new().spawn(move || {
+        READERS.fetch_add(1, Ordering::Relaxed);
+        let value = read();
+        READERS.fetch_sub(1, Ordering::Relaxed);
+        sender.send(value).ok();
+    });
+    reader.ok()?;
+    receiver.recv_timeout(MOMENT).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stuck_read_is_given_up() {
+        let (_never_sends, receiver) = mpsc::channel::<()>();
+        assert_eq!(within_a_moment(move || receiver.recv()), None);
+    }
+}

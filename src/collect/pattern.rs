@@ -1,0 +1,147 @@
+//! Groups paths and thread names by pattern, so that a thousand files read as one line.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::sample::Tally;
+
+const TOP: usize = 5;
+const MAX_PATTERNS: usize = 512;
+
+/// The patterns among one process's paths. It stands in for the paths, which would take far more memory.
+#[derive(Default)]
+pub struct Patterns {
+    positions: FxHashMap<Vec<u8>, u16>,
+    /// Each pattern, with the start that all of its paths share.
+    known: Vec<(String, Vec<u8>)>,
+    scratch: Vec<u8>,
+}
+
+impl Patterns {
+    pub fn intern(&mut self, path: &[u8]) -> Option<u16> {
+        generalise(path, &mut self.scratch);
+        // As the table fills, new patterns get wider, so that random names cannot fill it.
+        for crowding in 1..=4 {
+            if let Some(&position) = self.positions.get(&self.scratch) {
+                let shared = &mut self.known[usize::from(position)].1;
+                if shared != path {
+                    let same = shared.iter().zip(path).take_while(|(a, b)| a == b).count();
+                    shared.truncate(shared[..same].iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1));
+                }
+                return Some(position);
+            }
+            let pattern = String::from_utf8_lossy(&self.scratch).into_owned();
+            if self.known.len() < MAX_PATTERNS * crowding / 4 {
+                let position = self.known.len() as u16;
+                self.positions.insert(self.scratch.clone(), position);
+                self.known.push((pattern, path.to_vec()));
+                return Some(position);
+            }
+            self.scratch = widen(&pattern).into_bytes();
+        }
+        None
+    }
+
+    /// The pattern, with stars only where its paths differ.
+    pub fn text(&self, position: u16) -> String {
+        let (pattern, shared) = &self.known[usize::from(position)];
+        let shared = String::from_utf8_lossy(shared);
+        if !shared.is_empty() && !shared.ends_with('/') {
+            return shared.into_owned();
+        }
+        let folders = shared.matches('/').count();
+        format!("{shared}{}", pattern.splitn(folders + 1, '/').nth(folders).unwrap_or("**"))
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &str> {
+        self.known.iter().map(|(pattern, _)| pattern.as_str())
+    }
+}
+
+/// Replaces whatever looks like a counter or an ID with `*`: `segment-0042.log` becomes `segment-*.log`.
+fn generalise(text: &[u8], pattern: &mut Vec<u8>) {
+    pattern.clear();
+    for word in text.chunk_by(|a, b| a.is_ascii_alphanumeric() == b.is_ascii_alphanumeric()) {
+        let is_id = word.iter().all(u8::is_ascii_hexdigit) && word.iter().any(u8::is_ascii_digit);
+        for run in word.chunk_by(|a, b| is_id || a.is_ascii_digit() == b.is_ascii_digit()) {
+            if !is_id && !run[0].is_ascii_digit() {
+                pattern.extend_from_slice(run);
+            } else if pattern.ends_with(b"*-") && is_id && run.len() >= 4 {
+                // The further groups of a UUID.
+                pattern.pop();
+            } else {
+                pattern.push(b'*');
+            }
+        }
+    }
+}
+
+/// The next wider pattern: `/a/b/x.log`, `/a/b/*.log`, `/a/**`, `/**`.
+fn widen(pattern: &str) -> String {
+    let Some((directory, file)) = pattern.rsplit_once('/') else { return pattern.to_owned() };
+    let extension = file.rfind('.').map_or("", |dot| &file[dot..]);
+    if file != "**" && file.strip_prefix('*') != Some(extension) {
+        return format!("{directory}/*{extension}");
+    }
+    format!("{}/**", directory.rsplit_once('/').map_or("", |(parent, _)| parent))
+}
+
+/// The most frequent patterns, after widening rare ones until they merge. Random names have no digits to go by.
+pub fn summarise(mut counts: FxHashMap<String, u32>) -> Vec<Tally> {
+    let total: u32 = counts.values().sum();
+    for _ in 0..4 {
+        if counts.len() <= TOP {
+            break;
+        }
+        let is_rare = |count: u32| count < total.div_ceil(20).max(2);
+        let goals: FxHashSet<_> =
+            counts.iter().filter(|(_, count)| is_rare(**count)).map(|(rare, _)| widen(rare)).collect();
+        let mut wider = FxHashMap::default();
+        for (pattern, count) in counts {
+            let stays = !is_rare(count) || goals.contains(&pattern);
+            *wider.entry(if stays { pattern } else { widen(&pattern) }).or_default() += count;
+        }
+        counts = wider;
+    }
+    Tally::top(counts, TOP)
+}
+
+pub fn of(text: &str) -> String {
+    let mut pattern = Vec::new();
+    generalise(text.as_bytes(), &mut pattern);
+    String::from_utf8_lossy(&pattern).into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counters_and_ids_become_stars() {
+        assert_eq!(of("/data/segment-000042.log"), "/data/segment-*.log");
+        assert_eq!(of("/tmp/upload9912.tmp"), "/tmp/upload*.tmp");
+        assert_eq!(of("/s/3f2a91c4-77b0-4e1d-9a55-0c1de2f3a4b5/face"), "/s/*/face");
+        assert_eq!(of("HttpClient-17-S"), "HttpClient-*-S");
+    }
+
+    #[test]
+    fn what_all_paths_share_stays_as_it_is() {
+        let mut patterns = Patterns::default();
+        let first = patterns.intern(b"/srv/app2/day-1/1.log").unwrap();
+        assert_eq!(patterns.text(first), "/srv/app2/day-1/1.log");
+        assert_eq!(patterns.intern(b"/srv/app2/day-12/7.log"), Some(first));
+        assert_eq!(patterns.text(first), "/srv/app2/day-*/*.log");
+    }
+
+    #[test]
+    fn random_names_merge_into_one_line() {
+        let mut random = fastrand::Rng::with_seed(4);
+        let mut name = || (0..8).map(|_| random.alphanumeric()).collect::<String>();
+        for (shape, merged) in [("/tmp/up/{}.json", "/tmp/up/*.json"), ("/var/jobs/{}/out", "/var/jobs/**")] {
+            let mut counts = FxHashMap::default();
+            for _ in 0..1000 {
+                *counts.entry(of(&shape.replace("{}", &name()))).or_default() += 1;
+            }
+            assert_eq!(summarise(counts), [Tally { name: merged.into(), count: 1000 }]);
+        }
+    }
+}

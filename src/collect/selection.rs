@@ -1,0 +1,40 @@
+//! Which processes the user asked about.
+
+use super::tracked::Tracked;
+use crate::sample::Pid;
+
+/// The kernel keeps this many bytes of a process's name.
+const COMM_BYTES: usize = 15;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Selector {
+    Pid(Pid),
+    Name(String),
+    Unit(String),
+    Port(u16),
+}
+
+impl Selector {
+    /// `listeners` holds the port and inode of every listening socket.
+    pub(super) fn matches(&self, process: &Tracked, listeners: &[(u16, u32)]) -> bool {
+        let identity = &process.identity;
+        let is_service = |name: &str| *identity.service == *name || *identity.found_as == *name;
+        match self {
+            Self::Pid(pid) => process.pid() == *pid,
+            Self::Name(name) => is_service(name) || *process.name == *name.get(..COMM_BYTES).unwrap_or(name),
+            Self::Unit(unit) => {
+                identity.units.iter().any(|own| own == unit || own.strip_suffix(".service") == Some(unit))
+            }
+            Self::Port(port) => listeners.iter().any(|(on, inode)| on == port && process.holds_socket(*inode)),
+        }
+    }
+
+    pub fn matches_nothing(&self) -> String {
+        match self {
+            Self::Pid(pid) => format!("no running process has PID {pid}"),
+            Self::Name(name) => format!("no process or service is named {name:?}"),
+            Self::Unit(unit) => format!("no process runs in unit {unit:?}"),
+            Self::Port(port) => format!("no process that we may read listens on TCP port {port}"),
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! Reads one network namespace: by sock_diag from inside where we may enter, else from /proc/PID/net.
+
+use std::{fs::File, io, net::Ipv4Addr, os::fd::AsRawFd, sync::OnceLock, thread};
+
+use nix::{
+    sched::{CloneFlags, setns},
+    sys::socket::{AddressFamily, SockFlag, SockType, SockaddrIn, bind, socket},
+};
+use rustc_hash::FxHashMap;
+
+use super::{
+    netlink::{self, Diag},
+    proc_net::{self, Sockstat},
+    sysctl,
+};
+use crate::sample::{Endpoint, ListenScope, Name, Namespace, Role, TcpSocket, TcpState};
+
+#[derive(Clone, Debug, Default)]
+pub struct UnixSocket {
+    pub inode: u32,
+    pub peer_inode: u32,
+    /// An accepted socket carries its listener's path; a client's end has none.
+    pub path: Option<Name>,
+    pub connected: bool,
+    pub peer_closed: bool,
+}
+
+/// A way into a namespace.
+#[derive(Clone, Copy, Debug)]
+pub enum Door {
+    Ours,
+    Task(u32),
+}
+
+impl Door {
+    pub fn task(self) -> u32 {
+        match self {
+            Self::Ours => std::process::id(),
+            Self::Task(task) => task,
+        }
+    }
+
+    /// Runs `work` inside the namespace. A thread of its own enters and then ends, so nothing stays behind.
+    pub fn enter<T: Send>(self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+        let Self::Task(task) = self else { return work() };
+        let namespace = File::open(format!("/proc/{task}/ns/net"))?;
+        thread::scope(|scope| {
+            let visitor = thread::Builder::new().spawn_scoped(scope, || {
+                setns(&namespace, CloneFlags::CLONE_NEWNET)?;
+                work()
+            })?;
+            visitor.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+}
+
+/// What a dump could not show.
+#[derive(Clone, Debug, Default)]
+pub struct Gaps {
+    pub ages: Option<String>,
+    pub conntrack: Option<String>,
+}
+
+#[derive(Debug, Default)]
+pub struct Dump {
+    pub namespace: Namespace,
+    pub unix: Vec<UnixSocket>,
+    pub gaps: Gaps,
+}
+
+/// `list_bound` is costly on a busy host, and needless while every descriptor is accounted for.
+pub fn dump(door: Door, counts: Option<Sockstat>, list_bound: bool) -> io::Result<Dump> {
+    let mut dump = Dump::default();
+    let inside = door.enter(|| {
+        dump.namespace.settings = sysctl::port_settings();
+        dump.namespace.somaxconn = sysctl::somaxconn();
+        match sysctl::conntrack() {
+            Ok(usage) => dump.namespace.conntrack = usage,
+            Err(error) => dump.gaps.conntrack = Some(error.to_string()),
+        }
+        by_sock_diag(&mut dump, door.task(), counts, list_bound)
+    });
+    if let Err(error) = inside {
+        dump.gaps.ages = Some(error.to_string());
+        dump.namespace.tcp = proc_net::inet(door.task(), "tcp")?;
+        dump.namespace.udp = udp_from_proc(door.task())?;
+        dump.unix = proc_net::unix(door.task()).unwrap_or_default();
+    }
+    assign_roles(&mut dump.namespace);
+    Ok(dump)
+}
+
+fn udp_from_proc(task: u32) -> io::Result<Vec<crate::sample::UdpSocket>> {
+    Ok(proc_net::inet(task, "udp")?.iter().map(netlink::as_udp).collect())
+}
+
+fn by_sock_diag(dump: &mut Dump, task: u32, counts: Option<Sockstat>, list_bound: bool) -> io::Result<()> {
+    let Dump { namespace, unix, .. } = dump;
+    let mut diag = Diag::open()?;
+    let expected = counts.map_or(0, |counts| (counts.tcp + counts.time_wait) as usize);
+    namespace.tcp.reserve(expected + expected / 16);
+
+    let mut drops_by_listener = FxHashMap::<Endpoint, u32>::default();
+    diag.tcp(netlink::LISTENING, |socket, drops| {
+        if let Some(drops) = drops {
+            let total = drops_by_listener.entry(socket.local).or_default();
+            *total = total.wrapping_add(drops);
+        }
+        namespace.tcp.push(socket);
+    })?;
+    namespace.listen_drops = drops_by_listener.into_iter().collect();
+
+    let only_listeners = counts.is_some() && expected == namespace.tcp.len();
+    let states =
+        if only_listeners { 0 } else { netlink::CONNECTED } | if list_bound { netlink::BOUND_INACTIVE } else { 0 };
+    if states != 0 {
+        diag.tcp(states, |socket, _| namespace.tcp.push(socket))?;
+    }
+    // The UDP and Unix parts of sock_diag are modules of their own, which a kernel may lack.
+    if counts.is_none_or(|counts| counts.udp > 0) && diag.udp(&mut namespace.udp).is_err() {
+        namespace.udp = udp_from_proc(task)?;
+    }
+    if diag.unix(unix).is_err() {
+        *unix = proc_net::unix(task).unwrap_or_default();
+    }
+    namespace.bound_sockets_seen = KERNEL_LISTS_BOUND_SOCKETS.get().copied().unwrap_or(true);
+    Ok(())
+}
+
+static KERNEL_LISTS_BOUND_SOCKETS: OnceLock<bool> = OnceLock::new();
+
+/// Distributions backport, so try the feature: bind a socket for a moment and look for it.
+/// Call it before any dump starts, or the dump would count our port.
+pub fn probe_for_bound_sockets() {
+    let probe = || -> io::Result<bool> {
+        let bound = socket(AddressFamily::Inet, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
+        bind(bound.as_raw_fd(), &SockaddrIn::from(std::net::SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0)))?;
+        let mut listed = false;
+        Diag::open()?.tcp(netlink::BOUND_INACTIVE, |_, _| listed = true)?;
+        Ok(listed)
+    };
+    if KERNEL_LISTS_BOUND_SOCKETS.get().is_none()
+        && let Ok(listed) = probe()
+    {
+        KERNEL_LISTS_BOUND_SOCKETS.get_or_init(|| listed);
+    }
+}
+
+/// The kernel does not say who connected to whom. A connection is inbound if a listener has its local address.
+pub struct Listeners {
+    by_port: FxHashMap<u16, Vec<Endpoint>>,
+    ephemeral: std::ops::RangeInclusive<u16>,
+}
+
+impl Listeners {
+    pub fn of(namespace: &Namespace) -> Self {
+        let mut by_port = FxHashMap::<u16, Vec<Endpoint>>::default();
+        for socket in namespace.tcp.iter().filter(|socket| socket.state == TcpState::Listen) {
+            by_port.entry(socket.local.port).or_default().push(socket.local);
+        }
+        for endpoints in by_port.values_mut() {
+            endpoints.sort_unstable();
+            endpoints.dedup();
+        }
+        let ephemeral = namespace.settings.as_ref().map_or(1024..=u16::MAX, |settings| settings.range.clone());
+        Self { by_port, ephemeral }
+    }
+
+    pub fn role_of_connection(&self, local: Endpoint, remote: Endpoint) -> Role {
+        let listeners = self.by_port.get(&local.port).map_or(&[][..], Vec::as_slice);
+        let listens_on = |ip| listeners.binary_search(&Endpoint { ip, port: local.port }).is_ok();
+        if listens_on(local.ip) {
+            Role::Inbound(ListenScope::Exact)
+        } else if local.ip.is_ipv4() && listens_on(Ipv4Addr::UNSPECIFIED.into()) {
+            Role::Inbound(ListenScope::AnyV4)
+        } else if listens_on(std::net::Ipv6Addr::UNSPECIFIED.into()) {
+            Role::Inbound(ListenScope::AnyV6)
+        } else if !self.ephemeral.contains(&local.port) && self.ephemeral.contains(&remote.port) {
+            // Its listener has closed: the port outside the ephemeral range is the server's.
+            Role::Inbound(ListenScope::Exact)
+        } else {
+            Role::Outbound
+        }
+    }
+}
+
+fn assign_roles(namespace: &mut Namespace) {
+    let listeners = Listeners::of(namespace);
+    let role = |socket: &TcpSocket| match socket.state {
+        TcpState::Listen => Role::Listener,
+        TcpState::Close => Role::Bound,
+        _ => listeners.role_of_connection(socket.local, socket.remote),
+    };
+    for socket in &mut namespace.tcp {
+        socket.role = role(socket);
+    }
+}

@@ -1,0 +1,94 @@
+//! Settings and ceilings under /proc/sys. Those under `net/` belong to the calling thread's namespace.
+
+use std::{io, ops::RangeInclusive, str::FromStr};
+
+use super::{proc_net::sockstat_field, read_text};
+use crate::sample::{BlindSpot, Host, Name, PortSettings, Reuse, Source, Usage};
+
+fn numbers<T: FromStr>(name: &str) -> io::Result<Vec<T>> {
+    let text = read_text(format!("/proc/sys/{name}"))?;
+    text.split_ascii_whitespace().map(|word| word.parse().map_err(|_| io::ErrorKind::InvalidData.into())).collect()
+}
+
+fn number<T: FromStr>(name: &str) -> io::Result<T> {
+    numbers(name)?.into_iter().next().ok_or(io::ErrorKind::InvalidData.into())
+}
+
+pub fn port_settings() -> Option<PortSettings> {
+    let [low, high] = numbers("net/ipv4/ip_local_port_range").ok()?.try_into().ok()?;
+    Some(PortSettings {
+        range: low..=high,
+        reserved: parse_port_list(&read_text("/proc/sys/net/ipv4/ip_local_reserved_ports").ok()?)?,
+        reuse: match number::<u8>("net/ipv4/tcp_tw_reuse").ok()? {
+            0 => Reuse::Off,
+            2 => Reuse::LoopbackOnly,
+            _ => Reuse::On,
+        },
+        // Before this setting existed, the delay was a fixed second.
+        reuse_delay_ms: number("net/ipv4/tcp_tw_reuse_delay").unwrap_or(1000),
+        timestamps: number::<i32>("net/ipv4/tcp_timestamps").ok()? != 0,
+        max_time_wait: number("net/ipv4/tcp_max_tw_buckets").ok(),
+    })
+}
+
+fn parse_port_list(text: &str) -> Option<Vec<RangeInclusive<u16>>> {
+    let range = |item: &str| {
+        let (low, high) = item.split_once('-').unwrap_or((item, item));
+        Some(low.parse().ok()?..=high.parse().ok()?)
+    };
+    text.trim().split_terminator(',').map(range).collect()
+}
+
+pub fn somaxconn() -> Option<u32> {
+    number("net/core/somaxconn").ok()
+}
+
+/// `Ok(None)` where connection tracking is not loaded or has no limit, so that there is no ceiling to miss.
+pub fn conntrack() -> io::Result<Option<Usage>> {
+    let limit = match number("net/netfilter/nf_conntrack_max") {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        limit => limit?,
+    };
+    let used = number("net/netfilter/nf_conntrack_count")?;
+    Ok((limit > 0).then_some(Usage { used, limit }))
+}
+
+pub fn host(blind_spots: &mut Vec<BlindSpot>) -> Host {
+    let open_files = numbers("fs/file-nr").ok().and_then(|values| match values[..] {
+        [allocated, free, limit] => Some(Usage { used: u64::saturating_sub(allocated, free), limit }),
+        _ => None,
+    });
+    let tcp_memory_pages = numbers("net/ipv4/tcp_mem").ok().and_then(|thresholds| {
+        let used = sockstat_field(&read_text("/proc/net/sockstat").ok()?, "TCP:", "mem")?;
+        Some(Usage { used, limit: *thresholds.get(2)? })
+    });
+    // A user namespace may set a lower limit than the host's.
+    let inotify_limits = ["fs/inotify/max_user_instances", "user/max_inotify_instances"];
+    let inotify_instances_per_user = inotify_limits.into_iter().filter_map(|name| number(name).ok()).min();
+
+    for (seen, source, name) in [
+        (open_files.is_some(), Source::FileMax, "fs.file-nr"),
+        (tcp_memory_pages.is_some(), Source::TcpMemory, "net.ipv4.tcp_mem"),
+        (inotify_instances_per_user.is_some(), Source::InotifyInstances, inotify_limits[0]),
+    ] {
+        if !seen {
+            let reason =
+                format!("{} is not visible from here, so that ceiling is not checked.", name.replace('/', "."));
+            blind_spots.push(BlindSpot::new(source, reason, "Run sockwatch on the host, outside any container."));
+        }
+    }
+    let name = Name::from(&*nix::unistd::gethostname().unwrap_or_default().to_string_lossy());
+    Host { name, open_files, tcp_memory_pages, inotify_instances_per_user }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn port_lists() {
+        assert_eq!(parse_port_list("\n"), Some(vec![]));
+        assert_eq!(parse_port_list("80,40100-40399\n"), Some(vec![80..=80, 40100..=40399]));
+        assert_eq!(parse_port_list("80-"), None);
+    }
+}

@@ -1,0 +1,292 @@
+//! One process, followed from sample to sample.
+
+use std::io;
+
+use procfs::process::{LimitValue, Stat, StatFlags};
+
+use super::{
+    Epoch,
+    fd_dir::{self, FdDir},
+    holdings::{self, FileSummary},
+    namespaces::{Index, Visit},
+    program::{self, Executables},
+    service::{self, Identity},
+    table::{Entry, Standing, Table},
+};
+use crate::sample::{Descriptors, FdKind, Name, NamespaceId, Pid, Process, ProcessKey, Program};
+
+/// Whatever is cached about a process is read again within this many samples.
+pub const HEAL_EVERY: Epoch = 30;
+/// A table this small is read whole on its turn; a larger one heals a slice in every sample.
+const SMALL_TABLE: usize = 1024;
+
+pub struct Tracked {
+    pub key: ProcessKey,
+    /// The thread whose /proc folder we read: the main one, unless that has exited.
+    pub task: u32,
+    pub parent: u32,
+    pub name: Name,
+    pub identity: Identity,
+    pub netns: NamespaceId,
+    pub selected: bool,
+    /// Its descriptors are wanted in this sample.
+    pub examined: bool,
+    pub tracked_since: Epoch,
+    pub listed_in: Epoch,
+    pub refreshed_in: Option<Epoch>,
+    /// Why its descriptors cannot be read.
+    pub unreadable: Option<io::ErrorKind>,
+    pub gone: bool,
+    uid: u32,
+    threads: u32,
+    count: Option<u32>,
+    limits: Option<(u64, u64)>,
+    program: Program,
+    /// The number of descriptors when `program` was last read.
+    program_read_at: Option<usize>,
+    table: Table,
+    files: FileSummary,
+}
+
+/// The thread to read, or `None` for a kernel thread or a process that has ended.
+pub fn live_task(process: &procfs::process::Process, stat: &Stat) -> Option<u32> {
+    let is_live = |stat: &Stat| {
+        stat.flags & (StatFlags::PF_KTHREAD | StatFlags::PF_EXITING).bits() == 0 && !matches!(stat.state, 'Z' | 'X')
+    };
+    if is_live(stat) {
+        return Some(stat.pid as u32);
+    }
+    if stat.num_threads <= 1 {
+        return None;
+    }
+    let mut tasks = process.tasks().ok()?.flatten();
+    tasks.find(|task| task.stat().is_ok_and(|stat| is_live(&stat))).map(|task| task.tid as u32)
+}
+
+/// Each namespace's /proc entries have inodes of their own, and unlike /proc/PID/ns/net they need no privilege.
+pub fn namespace_of(task: u32) -> Option<NamespaceId> {
+    rustix::fs::stat(format!("/proc/{task}/net/sockstat")).ok().map(|stat| stat.st_ino)
+}
+
+impl Tracked {
+    pub fn new(key: ProcessKey, epoch: Epoch) -> Self {
+        Self {
+            key,
+            task: key.pid.get(),
+            parent: 0,
+            name: Name::default(),
+            identity: Identity::default(),
+            netns: 0,
+            selected: false,
+            examined: false,
+            tracked_since: epoch,
+            listed_in: 0,
+            refreshed_in: None,
+            unreadable: None,
+            gone: false,
+            uid: 0,
+            threads: 0,
+            count: None,
+            limits: None,
+            program: Program::default(),
+            program_read_at: None,
+            table: Table::default(),
+            files: FileSummary::default(),
+        }
+    }
+
+    fn is_due(&self, epoch: Epoch) -> bool {
+        epoch.wrapping_add(self.key.pid.get()).is_multiple_of(HEAL_EVERY)
+    }
+
+    /// Reads what every sample needs, whatever the budget: the count and the limits.
+    pub fn update(
+        &mut self,
+        process: &procfs::process::Process,
+        stat: &Stat,
+        task: u32,
+        epoch: Epoch,
+        names: &mut service::Names,
+    ) {
+        let name = Name::from(stat.comm.as_str());
+        let count = fd_dir::count(task).ok();
+        let is_new = self.listed_in == 0 || name != self.name || task != self.task;
+        // A process is often moved to its cgroup just after it starts.
+        let is_settling = self.identity.reads < 2;
+        if is_new || is_settling || self.is_due(epoch) {
+            self.identity = names.identify(task, &name, (!is_new).then_some(&self.identity));
+            self.uid = process.uid().unwrap_or(self.uid);
+        }
+        if is_new {
+            self.program_read_at = None;
+        }
+        if is_new || is_settling || self.is_due(epoch) || count != self.count {
+            self.netns = namespace_of(task).unwrap_or(self.netns);
+        }
+        let value = |limit| match limit {
+            LimitValue::Unlimited => u64::MAX,
+            LimitValue::Value(value) => value,
+        };
+        let limits = process.limits().ok().map(|limits| limits.max_open_files);
+        self.limits = limits.map(|limit| (value(limit.soft_limit), value(limit.hard_limit)));
+        (self.task, self.parent, self.name, self.count) = (task, stat.ppid as u32, name, count);
+        self.threads = stat.num_threads as u32;
+        self.listed_in = epoch;
+    }
+
+    pub fn size(&self) -> u32 {
+        self.count.unwrap_or(0)
+    }
+
+    pub fn holds_socket(&self, inode: u32) -> bool {
+        self.table.entries.iter().any(|entry| entry.kind.is_socket() && entry.target == u64::from(inode))
+    }
+
+    pub fn holds(&self, kind: FdKind) -> bool {
+        self.table.entries.iter().any(|entry| entry.kind == kind)
+    }
+
+    /// Whether it holds TCP descriptors that may be bound sockets, which a dump lists only on request.
+    pub fn has_unmatched_sockets(&self) -> bool {
+        self.table.entries.iter().any(|entry| entry.kind == FdKind::Tcp && entry.standing != Standing::Listed)
+    }
+
+    /// Reads the whole table. It needs no dump, so it can run beside one.
+    pub fn walk(&mut self, epoch: Epoch) {
+        let walked = FdDir::open(self.task).and_then(|directory| self.table.refresh(&directory, epoch, |_| false));
+        self.record(walked, epoch);
+    }
+
+    /// Brings the table up to date after the dumps. A socket that is still listed is taken to be where it was, and
+    /// so is everything else while the count agrees. `thorough` takes nothing but listed sockets on trust.
+    pub fn refresh(&mut self, epoch: Epoch, index: &Index, dumped_in: Option<Epoch>, thorough: bool) {
+        let is_listed = |entry: &Entry| entry.kind.is_socket() && index.find(entry.target as u32).is_some();
+        let known = self.table.entries.len();
+        let heals_whole = self.is_due(epoch) && known <= SMALL_TABLE;
+        let heals = |entry: &Entry| {
+            heals_whole || (known > SMALL_TABLE && (entry.fd / 16 + epoch % HEAL_EVERY).is_multiple_of(HEAL_EVERY))
+        };
+        let needs_settling =
+            |entry: &Entry| entry.kind.is_socket() && entry.standing != Standing::Unlisted && !is_listed(entry);
+        let thorough =
+            thorough || (known <= SMALL_TABLE && self.count != Some(known as u32) && self.unreadable.is_none());
+        let trusted = |entry: &Entry| !heals(entry) && !needs_settling(entry) && (!thorough || is_listed(entry));
+
+        let just_walked = self.refreshed_in == Some(epoch);
+        let is_current = if just_walked {
+            self.unreadable.is_some() || !self.table.entries.iter().any(needs_settling)
+        } else if self.unreadable.is_some() {
+            !thorough && !self.is_due(epoch)
+        } else {
+            self.count == Some(known as u32) && self.table.entries.iter().all(trusted)
+        };
+        if is_current {
+            self.refreshed_in = Some(epoch);
+            return;
+        }
+        let refreshed = FdDir::open(self.task).and_then(|directory| {
+            if !just_walked {
+                self.table.refresh(&directory, epoch, trusted)?;
+                // A trusted descriptor has closed. A busy process is always off by a few, so allow it 0.5%.
+                let count = fd_dir::count(self.task)?;
+                if self.table.entries.len().abs_diff(count as usize) > known / 200 * usize::from(known > SMALL_TABLE) {
+                    self.table.refresh(&directory, epoch, |_| false)?;
+                }
+            }
+            for entry in self.table.entries.iter_mut().filter(|entry| needs_settling(entry)) {
+                settle(entry, &directory, dumped_in);
+            }
+            Ok(())
+        });
+        self.record(refreshed, epoch);
+    }
+
+    fn record(&mut self, outcome: io::Result<()>, epoch: Epoch) {
+        self.refreshed_in = Some(epoch);
+        self.unreadable = outcome.err().map(|error| error.kind());
+        if self.unreadable.is_none() {
+            self.count = Some(self.table.entries.len() as u32);
+            return;
+        }
+        // An exiting process refuses us too, and is no blind spot.
+        let process = procfs::process::Process::new(self.key.pid.get() as i32);
+        self.gone = process.ok().and_then(|process| live_task(&process, &process.stat().ok()?)).is_none();
+    }
+
+    pub fn summarise(
+        &mut self,
+        index: &Index,
+        visits: &mut [Visit],
+        executables: &mut Executables,
+    ) -> Option<Descriptors> {
+        if self.unreadable.is_some() || self.refreshed_in.is_none() {
+            return None;
+        }
+        if self.table.changed {
+            self.files = FileSummary::of(&mut self.table, self.task);
+        }
+        let soft_limit = self.limits.map(|(soft, _)| soft);
+        let mut summary =
+            holdings::join(&mut self.table, &self.files, self.key.pid, self.listed_in, soft_limit, index, visits);
+        reconcile(&mut summary, self.count?);
+
+        let known = self.table.entries.len();
+        let may_need_a_remedy = known >= 32 || summary.by_kind.contains_key(&FdKind::Tcp);
+        if may_need_a_remedy && self.program_read_at.is_none_or(|then| known >= then + then / 4 + 16) {
+            self.program = program::describe(self.task, &self.name, self.table.patterns.all(), executables);
+            self.program_read_at = Some(known);
+        }
+        Some(summary)
+    }
+
+    pub fn to_sample(&self, descriptors: Option<Descriptors>, children: u32, uptime_seconds: f64) -> Process {
+        Process {
+            key: self.key,
+            name: self.name.clone(),
+            service: self.identity.service.clone(),
+            origin: self.identity.origin.clone(),
+            program: self.program.clone(),
+            uid: self.uid,
+            netns: self.netns,
+            selected: self.selected,
+            age_seconds: (uptime_seconds - self.key.start_ticks as f64 / procfs::ticks_per_second() as f64).max(0.0),
+            threads: self.threads,
+            children,
+            open_fds: self.count,
+            soft_limit: self.limits.map(|(soft, _)| soft),
+            hard_limit: self.limits.map(|(_, hard)| hard),
+            descriptors,
+        }
+    }
+
+    pub fn pid(&self) -> Pid {
+        self.key.pid
+    }
+}
+
+/// A socket opened during a dump, or closed during the walk, is missing from the dump too. Only one that we saw both
+/// before the dump began and after it ended is really unlisted.
+fn settle(entry: &mut Entry, directory: &FdDir, dumped_in: Option<Epoch>) {
+    if entry.standing == Standing::New {
+        let Some(kind) = directory.socket_kind(entry.fd) else { return };
+        entry.kind = kind;
+    }
+    let outlived_a_dump = dumped_in.is_some_and(|dumped_in| entry.first_read_in < dumped_in);
+    entry.standing = if outlived_a_dump { Standing::Unlisted } else { Standing::Unsettled };
+}
+
+/// Makes the kinds add up to `count` when the table is older than the count.
+fn reconcile(summary: &mut Descriptors, count: u32) {
+    let known: u32 = summary.by_kind.values().sum();
+    if count > known {
+        summary.by_kind.insert(FdKind::Unknown, count - known);
+    }
+    let mut surplus = known.saturating_sub(count);
+    while surplus > 0
+        && let Some(largest) = summary.by_kind.values_mut().max()
+    {
+        let cut = surplus.min(*largest);
+        *largest -= cut;
+        surplus -= cut;
+    }
+}

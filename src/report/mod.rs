@@ -1,0 +1,146 @@
+//! Findings for people and programs. This module reads and lays out; it never decides.
+
+mod charts;
+pub mod explain;
+pub mod html;
+pub mod markdown;
+pub mod outline;
+pub mod text;
+pub mod trends;
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use serde::Serialize;
+
+use crate::{
+    history::Memory,
+    ports::{Pool, Ports},
+    sample::{BlindSpot, Endpoint, FdKind, Name, Pid, Process},
+    trend::Shape,
+    verdict::{self, Case, Chart, Finding, Status, inquiry::Inquiry},
+};
+
+pub const SCHEMA_VERSION: u32 = 1;
+/// Pools under 1% full are listed only up to this many.
+const MIN_POOLS: usize = 20;
+
+/// The JSON report, which the other formats are drawn from.
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub schema_version: u32,
+    pub status: Status,
+    pub host: Name,
+    pub taken_at: String,
+    pub watched_seconds: f64,
+    pub agent_history: Option<Memory>,
+    pub error: Option<Inquiry>,
+    pub findings: Vec<Finding>,
+    /// Nearest their limit first.
+    pub processes: Vec<ProcessRow>,
+    /// Fullest first.
+    pub port_pools: Vec<PoolRow>,
+    pub blind_spots: Vec<BlindSpot>,
+    pub tcp_sockets: usize,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ProcessRow {
+    pub pid: Pid,
+    pub name: Name,
+    pub service: Name,
+    pub open_fds: Option<u32>,
+    pub soft_limit: Option<u64>,
+    pub hard_limit: Option<u64>,
+    pub fds_by_kind: Option<BTreeMap<FdKind, u32>>,
+    pub shape: Option<Shape>,
+    #[serde(skip)]
+    pub share: f64,
+    #[serde(skip)]
+    pub history: Option<Chart>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct PoolRow {
+    pub netns: Name,
+    pub source: IpAddr,
+    pub destination: Endpoint,
+    pub destination_name: Option<Name>,
+    pub capacity: u64,
+    pub used: u64,
+    pub available: u64,
+    pub available_inferred: bool,
+    pub held: u32,
+    pub time_wait: u32,
+    pub bound: u32,
+    pub new_per_second: Option<f64>,
+    pub sustainable_per_second: f64,
+}
+
+impl PoolRow {
+    pub fn share(&self) -> f64 {
+        self.used as f64 / self.capacity.max(1) as f64
+    }
+}
+
+impl Report {
+    pub fn new(case: Case, findings: Vec<Finding>, watched_seconds: f64) -> Self {
+        let sample = case.survey.sample;
+        let mut processes: Vec<_> = sample.selected().map(|process| process_row(case, process)).collect();
+        processes.sort_by(|a, b| b.share.total_cmp(&a.share));
+        let pools = case.survey.fullest_pools().into_iter().enumerate();
+        let pools = pools.take_while(|(rank, (_, pool))| *rank < MIN_POOLS || pool.usage().share() >= 0.01);
+        Self {
+            schema_version: SCHEMA_VERSION,
+            status: verdict::status(&findings, sample),
+            host: sample.host.name.clone(),
+            taken_at: sample.taken_at().to_string(),
+            watched_seconds,
+            agent_history: case.past.memory,
+            error: None,
+            findings,
+            processes,
+            port_pools: pools.map(|(_, (ports, pool))| pool_row(case, ports, pool)).collect(),
+            blind_spots: sample.blind_spots.clone(),
+            tcp_sockets: sample.namespaces.iter().map(|namespace| namespace.tcp.len()).sum(),
+        }
+    }
+}
+
+fn process_row(case: Case, process: &Process) -> ProcessRow {
+    let trend =
+        case.past.process(process).and_then(|past| past.total.as_ref()).filter(|trend| trend.span_seconds >= 10.0);
+    ProcessRow {
+        pid: process.key.pid,
+        name: process.name.clone(),
+        service: process.service.clone(),
+        open_fds: process.open_fds,
+        soft_limit: process.soft_limit,
+        hard_limit: process.hard_limit,
+        fds_by_kind: process.descriptors.as_ref().map(|descriptors| descriptors.by_kind.clone()),
+        shape: trend.map(|trend| trend.shape),
+        share: process.fd_share(),
+        history: trend.map(Chart::of),
+    }
+}
+
+fn pool_row(case: Case, ports: &Ports, pool: &Pool) -> PoolRow {
+    let usage = pool.usage();
+    let watched = case.past.destination(ports.namespace.id, pool.destination).and_then(|past| past.new_per_second);
+    let from_ages = pool.churn().filter(|churn| churn.is_going_on()).map(|churn| churn.per_second);
+    let to_tenths = |rate: f64| (rate * 10.0).round() / 10.0;
+    PoolRow {
+        netns: ports.namespace.name.clone(),
+        source: pool.source,
+        destination: pool.destination,
+        destination_name: case.rules.destination_names.get(&pool.destination).cloned(),
+        capacity: usage.limit,
+        used: usage.used,
+        available: usage.left(),
+        available_inferred: pool.inferred,
+        held: pool.held,
+        time_wait: pool.closed,
+        bound: pool.bound,
+        new_per_second: from_ages.or(watched).map(to_tenths),
+        sustainable_per_second: to_tenths(pool.sustainable_per_second()),
+    }
+}

@@ -1,0 +1,238 @@
+//! What a report says and in what order, apart from how any one format draws it.
+
+use super::{PoolRow, ProcessRow, Report};
+use crate::{
+    runbook::When,
+    verdict::{Finding, Note, Severity, Status},
+    words::{count, duration, percent, plural},
+};
+
+const TABLE_ROWS: usize = 5;
+
+pub struct Outline<'a> {
+    /// The answer to `--error`, then each incident, or else a word on why there is none.
+    pub sections: Vec<Section<'a>>,
+    /// Findings that raise no alarm.
+    pub notes: Vec<String>,
+    pub tables: Vec<Table>,
+    /// Each reason with its fix.
+    pub blind_spots: Vec<String>,
+    pub footer: String,
+}
+
+pub struct Section<'a> {
+    pub badge: Badge,
+    pub title: String,
+    pub subtitle: String,
+    pub rows: Vec<Row>,
+    /// An incident's findings, root cause first.
+    pub findings: &'a [Finding],
+}
+
+#[derive(Clone, Copy, PartialEq, strum::Display)]
+#[strum(serialize_all = "UPPERCASE")]
+pub enum Badge {
+    Ok,
+    Warning,
+    Critical,
+    Unknown,
+    Answer,
+}
+
+impl From<Status> for Badge {
+    fn from(status: Status) -> Self {
+        match status {
+            Status::Ok => Self::Ok,
+            Status::Warning => Self::Warning,
+            Status::Critical => Self::Critical,
+            Status::Unknown => Self::Unknown,
+        }
+    }
+}
+
+pub struct Row {
+    pub label: &'static str,
+    pub items: Vec<Item>,
+}
+
+pub enum Item {
+    /// May hold untrusted names.
+    Text(String),
+    /// From the runbook, where backticks mark code.
+    Advice(String),
+    Command(String),
+}
+
+pub struct Table {
+    pub title: &'static str,
+    /// A heading that starts with `>` is a right-aligned column. Later columns are dropped first on a narrow screen.
+    pub headings: Vec<&'static str>,
+    pub rows: Vec<Vec<String>>,
+    /// How full each row's subject is.
+    pub shares: Vec<f64>,
+}
+
+impl<'a> Outline<'a> {
+    pub fn of(report: &'a Report) -> Self {
+        let (raised, notes) = report.findings.split_at(report.findings.partition_point(Finding::is_raised));
+        let mut sections: Vec<_> = inquiry(report).into_iter().collect();
+        sections.extend(raised.chunk_by(|a, b| a.incident == b.incident).map(incident));
+        if raised.is_empty() {
+            sections.push(all_clear(report));
+        }
+        let note = |finding: &Finding| {
+            format!("{}{}. {}", if finding.muted { "Muted: " } else { "" }, finding.summary, finding.outlook)
+        };
+        let tables = [processes(&report.processes, TABLE_ROWS), pools(&report.port_pools, TABLE_ROWS)];
+        let mut blind_spots: Vec<_> = report.blind_spots.iter().collect();
+        blind_spots.sort_by_key(|spot| !spot.source.hides_a_target());
+        Self {
+            sections,
+            notes: notes.iter().map(note).collect(),
+            tables: tables.into_iter().filter(|table| !table.rows.is_empty()).collect(),
+            blind_spots: blind_spots.iter().map(|spot| format!("{} {}", spot.reason, spot.fix)).collect(),
+            footer: footer(report),
+        }
+    }
+}
+
+fn texts(notes: &[Note]) -> Vec<Item> {
+    notes.iter().map(|note| Item::Text(note.text.clone())).collect()
+}
+
+fn rows<const N: usize>(rows: [(&'static str, Vec<Item>); N]) -> Vec<Row> {
+    rows.into_iter().filter(|(_, items)| !items.is_empty()).map(|(label, items)| Row { label, items }).collect()
+}
+
+fn inquiry(report: &Report) -> Option<Section<'_>> {
+    let inquiry = report.error.as_ref()?;
+    let rows = rows([("Ruled out", texts(&inquiry.ruled_out)), ("Look next", texts(&inquiry.look_next))]);
+    Some(Section { badge: Badge::Answer, title: inquiry.answer.clone(), subtitle: String::new(), rows, findings: &[] })
+}
+
+fn all_clear(report: &Report) -> Section<'_> {
+    let seen = report.processes.iter().filter(|process| process.fds_by_kind.is_some()).count();
+    let checked = format!("{} and {}", plural(seen, "process"), plural(report.tcp_sockets, "TCP socket"));
+    let (title, subtitle) = match report.blind_spots.iter().find(|spot| spot.source.hides_a_target()) {
+        Some(spot) => (format!("Nothing wrong in {checked}, but not everything could be seen"), spot.fix.to_string()),
+        None => (format!("No leak, and no limit is near, in {checked}"), String::new()),
+    };
+    Section { badge: report.status.into(), title, subtitle, rows: Vec::new(), findings: &[] }
+}
+
+fn incident(findings: &[Finding]) -> Section<'_> {
+    let root = &findings[0];
+    let mut effects = Vec::new();
+    for effect in &findings[1..] {
+        effects.push(Item::Text(format!("{}. {}", effect.summary, effect.outlook)));
+        // Who set the backlog decides a remedy of its own.
+        let backlog = effect.evidence.iter().filter(|note| note.code.starts_with("backlog"));
+        effects.extend(backlog.map(|note| Item::Text(note.text.clone())));
+    }
+    let advice = |when| {
+        let remedies = root.remedies.iter().filter(|remedy| remedy.when == when);
+        remedies
+            .flat_map(|remedy| [Some(Item::Advice(remedy.text.clone())), remedy.command.clone().map(Item::Command)])
+            .flatten()
+            .collect()
+    };
+    let ruled_out = root.ruled_out.iter().map(|note| note.text.as_str()).collect::<Vec<_>>().join(". ");
+    let is_critical = findings.iter().any(|finding| finding.severity == Severity::Critical);
+    Section {
+        badge: if is_critical { Badge::Critical } else { Badge::Warning },
+        title: root.summary.clone(),
+        subtitle: format!("{} ({} confidence)", root.outlook, root.confidence),
+        rows: rows([
+            ("Evidence", texts(&root.evidence)),
+            ("Leads to", effects),
+            ("Ruled out", Some(ruled_out).filter(|text| !text.is_empty()).map(Item::Text).into_iter().collect()),
+            ("Now", advice(When::Now)),
+            ("Fix", advice(When::Fix)),
+            ("More", vec![Item::Command(format!("sockwatch explain {}", root.cause))]),
+        ]),
+        findings,
+    }
+}
+
+pub fn or_unknown(number: Option<impl TryInto<u64>>) -> String {
+    number.map_or("?".to_owned(), count)
+}
+
+pub fn main_kinds(process: &ProcessRow, most: usize) -> String {
+    let Some(kinds) = &process.fds_by_kind else { return "?".to_owned() };
+    let mut kinds: Vec<_> = kinds.iter().collect();
+    kinds.sort_by_key(|(_, held)| !**held);
+    kinds
+        .iter()
+        .take(most)
+        .map(|(kind, held)| format!("{} {}", count(**held), <&str>::from(**kind)))
+        .collect::<Vec<_>>()
+        .join(", ")
+}
+
+fn processes(processes: &[ProcessRow], most: usize) -> Table {
+    let processes = &processes[..most.min(processes.len())];
+    let row = |process: &ProcessRow| {
+        let used = process.open_fds.and(process.soft_limit).map_or("?".to_owned(), |_| percent(process.share));
+        let (open, limit) = (or_unknown(process.open_fds), or_unknown(process.soft_limit));
+        vec![process.service.to_string(), process.pid.to_string(), used, open, limit, main_kinds(process, 3)]
+    };
+    Table {
+        title: "Processes nearest their limit",
+        headings: vec!["Service", ">PID", ">Used", ">Open", ">Limit", "Mostly"],
+        rows: processes.iter().map(row).collect(),
+        shares: processes.iter().map(|process| process.share).collect(),
+    }
+}
+
+fn pools(pools: &[PoolRow], most: usize) -> Table {
+    let pools = &pools[..most.min(pools.len())];
+    let row = |pool: &PoolRow| {
+        let destination =
+            pool.destination_name.as_ref().map_or_else(|| pool.destination.to_string(), ToString::to_string);
+        let free = format!("{}{}", if pool.available_inferred { "~" } else { "" }, count(pool.available));
+        let new = or_unknown(pool.new_per_second.map(|rate| rate.round() as u64));
+        let from =
+            if &*pool.netns == "host" { pool.source.to_string() } else { format!("{} in {}", pool.source, pool.netns) };
+        vec![
+            destination,
+            percent(pool.share()),
+            free,
+            count(pool.held),
+            count(pool.time_wait),
+            count(pool.bound),
+            new,
+            count(pool.sustainable_per_second as u64),
+            from,
+        ]
+    };
+    let mut table = Table {
+        title: "Fullest port pools",
+        headings: vec!["Destination", ">Used", ">Free", ">Open", ">TIME_WAIT", ">Bound", ">New/s", ">Max/s", "From"],
+        rows: pools.iter().map(row).collect(),
+        shares: pools.iter().map(PoolRow::share).collect(),
+    };
+    if let Some(column) = table.headings.iter().position(|heading| *heading == ">Bound")
+        && pools.iter().all(|pool| pool.bound == 0)
+    {
+        table.headings.remove(column);
+        table.rows.iter_mut().for_each(|row| drop(row.remove(column)));
+    }
+    table
+}
+
+fn footer(report: &Report) -> String {
+    let look = if report.watched_seconds > 0.0 {
+        format!("watched for {}", duration(report.watched_seconds))
+    } else {
+        "one look".to_owned()
+    };
+    let history = match report.agent_history {
+        Some(memory) if memory.time_scale != 1.0 => {
+            format!(", with the history of a drill at {} times real speed", memory.time_scale)
+        }
+        Some(_) => ", with the agent's history".to_owned(),
+        None => String::new(),
+    };
+    format!("{} at {}, {look}{history}", report.host, report.taken_at)
+}

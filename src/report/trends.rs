@@ -1,0 +1,127 @@
+//! The result of `sockwatch trend`.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::{SCHEMA_VERSION, outline::Badge, text::Page};
+use crate::{
+    sample::Name,
+    trend::{CRITICAL_SECONDS, Shape, Trend},
+    verdict::{Severity, Status},
+    words::{count, duration, plural, rate, sparkline},
+};
+
+#[derive(Debug, Serialize)]
+pub struct TrendReport {
+    schema_version: u32,
+    pub status: Status,
+    series: Vec<SeriesRow>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct SeriesRow {
+    labels: BTreeMap<Name, Name>,
+    status: Status,
+    leak: Option<bool>,
+    shape: Shape,
+    growth_per_second: Option<f64>,
+    exhaustion_seconds: Option<f64>,
+    began_seconds_ago: Option<f64>,
+    step_fds: Option<f64>,
+    step_period_seconds: Option<f64>,
+    last_fds: Option<f64>,
+    span_seconds: f64,
+    #[serde(skip)]
+    chart: Vec<f64>,
+}
+
+impl SeriesRow {
+    pub fn new(labels: BTreeMap<Name, Name>, trend: Trend, limit: Option<f64>) -> Self {
+        let leak = trend.is_leak();
+        let exhaustion_seconds = limit.and_then(|limit| trend.seconds_until(limit));
+        let severity = trend
+            .growth
+            .map(|_| Severity::critical_if(exhaustion_seconds.is_some_and(|left| left <= CRITICAL_SECONDS)));
+        let step = trend.growth.and_then(|growth| growth.step);
+        Self {
+            labels,
+            status: Status::of(severity, leak.is_none()),
+            leak,
+            shape: trend.shape,
+            growth_per_second: leak.map(|_| trend.growth.map_or(0.0, |growth| growth.per_second)),
+            exhaustion_seconds,
+            began_seconds_ago: trend.growth.map(|growth| growth.began_seconds_ago),
+            step_fds: step.map(|step| step.size),
+            step_period_seconds: step.map(|step| step.period_seconds),
+            last_fds: trend.chart.last().copied(),
+            span_seconds: trend.span_seconds,
+            chart: trend.chart,
+        }
+    }
+
+    fn name(&self) -> String {
+        let is_title = |key: &Name| matches!(&**key, "__name__" | "series");
+        let title: String = self.labels.iter().filter(|(key, _)| is_title(key)).map(|(_, value)| &**value).collect();
+        let labels: Vec<_> = self
+            .labels
+            .iter()
+            .filter(|(key, _)| !is_title(key))
+            .map(|(key, value)| format!("{key}=\"{value}\""))
+            .collect();
+        if labels.is_empty() && !title.is_empty() { title } else { format!("{title}{{{}}}", labels.join(", ")) }
+    }
+
+    fn description(&self) -> String {
+        let Some(last) = self.last_fds else { return "No values".to_owned() };
+        let mut text =
+            format!("{}  {} after {}: ", sparkline(&self.chart, 30), count(last as u64), duration(self.span_seconds));
+        text += &match (self.leak, self.began_seconds_ago.zip(self.growth_per_second)) {
+            (_, Some((began, per_second))) => {
+                format!("a leak ({}) of {}, since {} before the end", self.shape, rate(per_second), duration(began))
+            }
+            (Some(_), None) if self.shape == Shape::Unknown => {
+                "rising, but not steadily or long enough for a leak".to_owned()
+            }
+            (Some(_), None) => format!("{}, no leak", self.shape),
+            (None, None) => "too short to tell".to_owned(),
+        };
+        if let Some((size, period)) = self.step_fds.zip(self.step_period_seconds) {
+            text += &format!("; steps of {} every {}", count(size as u64), duration(period));
+        }
+        text + &self.exhaustion_seconds.map_or(String::new(), |left| format!("; at the limit in {}", duration(left)))
+    }
+}
+
+impl TrendReport {
+    pub fn new(series: Vec<SeriesRow>) -> Self {
+        let any = |status| series.iter().any(|row| row.status == status);
+        let worst = [(Status::Critical, Severity::Critical), (Status::Warning, Severity::Warning)]
+            .into_iter()
+            .find(|(status, _)| any(*status));
+        Self {
+            schema_version: SCHEMA_VERSION,
+            status: Status::of(worst.map(|(_, severity)| severity), any(Status::Unknown)),
+            series,
+        }
+    }
+
+    pub fn text(&self, width: usize) -> String {
+        let mut page = Page::new(width);
+        let having = |leak| self.series.iter().filter(|row| row.leak == leak).count();
+        let mut summary = format!("{} in {} series", plural(having(Some(true)), "leak"), count(self.series.len()));
+        if having(None) > 0 {
+            summary += &format!("; {} too short to tell", count(having(None)));
+        }
+        page.headline(self.status.into(), &summary, "");
+        page.text.push('\n');
+        let mut rows: Vec<_> = self.series.iter().collect();
+        let urgency =
+            |row: &SeriesRow| row.exhaustion_seconds.map_or(row.growth_per_second.unwrap_or(0.0), |left| -left);
+        rows.sort_by(|a, b| b.leak.cmp(&a.leak).then(urgency(b).total_cmp(&urgency(a))));
+        for row in rows {
+            page.headline(Badge::from(row.status), &row.name(), &row.description());
+        }
+        page.text
+    }
+}

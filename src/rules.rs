@@ -1,0 +1,92 @@
+//! The user's say in a judgement: thresholds, names and mutes. Captures carry a copy.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::sample::{Class, Endpoint, Name};
+
+/// Fewer requests than this, waiting on one destination, are ordinary long polls.
+pub const MANY_REQUESTS: usize = 10;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Rules {
+    pub thresholds: Thresholds,
+    pub services: BTreeMap<Name, Thresholds>,
+    pub destination_names: BTreeMap<Endpoint, Name>,
+    pub mutes: Vec<Mute>,
+}
+
+/// Times are in seconds, and the rest are shares of a limit.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Thresholds {
+    pub stale_after: f64,
+    pub idle_after: f64,
+    pub slow_after: f64,
+    pub fd_warning: f64,
+    pub fd_critical: f64,
+    pub port_warning: f64,
+    pub port_critical: f64,
+}
+
+impl Default for Thresholds {
+    fn default() -> Self {
+        Self {
+            stale_after: 30.0,
+            // Healthy clients keep idle connections for 90 s.
+            idle_after: 300.0,
+            slow_after: 5.0,
+            fd_warning: 0.8,
+            fd_critical: 0.95,
+            // Past half of the range, connect() must scan for a port and takes milliseconds instead of microseconds.
+            port_warning: 0.5,
+            port_critical: 0.95,
+        }
+    }
+}
+
+impl Thresholds {
+    /// How long a connection of this class must be silent to look leaked.
+    pub fn silence_for(&self, class: Class) -> f64 {
+        if class == Class::IdleConnections { self.idle_after } else { self.stale_after }
+    }
+}
+
+/// Turns a known finding into information. Each field that is set must match.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mute {
+    /// `verdict` or `verdict/cause`.
+    pub finding: Name,
+    pub service: Option<Name>,
+    /// An address or its name.
+    pub destination: Option<Name>,
+    pub reason: Option<Name>,
+}
+
+impl Rules {
+    pub fn thresholds_for(&self, service: &Name) -> &Thresholds {
+        self.services.get(service).unwrap_or(&self.thresholds)
+    }
+
+    /// The user's name for a destination, or else its address.
+    pub fn label(&self, destination: Endpoint) -> String {
+        self.destination_names.get(&destination).map_or_else(|| destination.to_string(), Name::to_string)
+    }
+
+    /// `payment-api (10.0.0.5:443)`
+    pub fn describe(&self, destination: Endpoint) -> String {
+        self.destination_names
+            .get(&destination)
+            .map_or_else(|| destination.to_string(), |name| format!("{name} ({destination})"))
+    }
+
+    /// The same rules with every share a tenth lower. A finding that stands is judged by these, so it does not flap.
+    pub fn eased(&self) -> Self {
+        let mut eased = self.clone();
+        for thresholds in eased.services.values_mut().chain([&mut eased.thresholds]) {
+            let Thresholds { fd_warning, fd_critical, port_warning, port_critical, .. } = thresholds;
+            [fd_warning, fd_critical, port_warning, port_critical].into_iter().for_each(|share| *share *= 0.9);
+        }
+        eased
+    }
+}

@@ -1,0 +1,85 @@
+//! What was seen at one moment, as plain data. Captures store these types, so a change here is a format change.
+
+mod blind_spot;
+mod census;
+mod name;
+mod namespace;
+mod process;
+mod socket;
+
+use serde::{Deserialize, Serialize};
+
+pub use blind_spot::{BlindSpot, Source};
+pub use census::{Census, Flow};
+pub use name::{Name, Tally};
+pub use namespace::{Closes, Namespace, NamespaceId, PortSettings, Reuse};
+pub use process::{
+    Class, DeadSocket, Descriptors, FdKind, Holding, Origin, Pid, Process, ProcessKey, Program, Runtime,
+};
+pub use socket::{Activity, Endpoint, ListenScope, Peer, Role, Seen, TcpSocket, TcpState, Timer, UdpSocket};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Sample {
+    pub unix_seconds: f64,
+    /// `CLOCK_MONOTONIC`: it ignores clock steps and stands still in a suspend, so all intervals come from it.
+    pub monotonic_seconds: f64,
+    pub host: Host,
+    /// Sorted by PID.
+    pub processes: Vec<Process>,
+    /// Those that hold a selected process.
+    pub namespaces: Vec<Namespace>,
+    pub closes: Vec<Closes>,
+    pub blind_spots: Vec<BlindSpot>,
+    pub deferred: Deferred,
+}
+
+/// Host-wide ceilings. `None` is a ceiling that could not be read.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Host {
+    pub name: Name,
+    pub open_files: Option<Usage>,
+    pub tcp_memory_pages: Option<Usage>,
+    pub inotify_instances_per_user: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub used: u64,
+    pub limit: u64,
+}
+
+impl Usage {
+    pub fn share(self) -> f64 {
+        if self.limit == 0 { 1.0 } else { self.used as f64 / self.limit as f64 }
+    }
+
+    pub fn left(self) -> u64 {
+        self.limit.saturating_sub(self.used)
+    }
+}
+
+/// Detail that was carried over from an earlier sample to stay within the CPU budget.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Deferred {
+    pub processes: u32,
+    pub namespaces: u32,
+}
+
+impl Sample {
+    pub fn taken_at(&self) -> jiff::Timestamp {
+        jiff::Timestamp::from_second(self.unix_seconds as i64).unwrap_or_default()
+    }
+
+    pub fn process(&self, pid: Pid) -> Option<&Process> {
+        let index = self.processes.binary_search_by_key(&pid, |process| process.key.pid).ok()?;
+        self.processes.get(index)
+    }
+
+    pub fn namespace(&self, id: NamespaceId) -> Option<&Namespace> {
+        self.namespaces.iter().find(|namespace| namespace.id == id)
+    }
+
+    pub fn selected(&self) -> impl Iterator<Item = &Process> {
+        self.processes.iter().filter(|process| process.selected)
+    }
+}

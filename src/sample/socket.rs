@@ -1,0 +1,309 @@
+//! Sockets, and what their ages and queues say about them.
+
+use std::{
+    fmt,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+};
+
+use serde::{Deserialize, Serialize};
+use strum::{FromRepr, IntoStaticStr};
+
+use super::Pid;
+
+/// The kernel's fixed `TCP_TIMEWAIT_LEN`; no sysctl changes it.
+const TIME_WAIT_MS: u32 = 60_000;
+
+/// An address and port, with IPv4-mapped addresses held as IPv4 because they share IPv4's pools.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(from = "SocketAddr", into = "SocketAddr")]
+pub struct Endpoint {
+    pub ip: IpAddr,
+    pub port: u16,
+}
+
+impl Endpoint {
+    pub fn new(ip: IpAddr, port: u16) -> Self {
+        Self { ip: ip.to_canonical(), port }
+    }
+
+    /// Whether a listener on this endpoint can receive what is sent to `target`.
+    pub fn covers(self, target: Endpoint) -> bool {
+        self.port == target.port && (self.ip == target.ip || self.ip.is_unspecified())
+    }
+}
+
+impl From<SocketAddr> for Endpoint {
+    fn from(address: SocketAddr) -> Self {
+        Self::new(address.ip(), address.port())
+    }
+}
+
+impl From<Endpoint> for SocketAddr {
+    fn from(endpoint: Endpoint) -> Self {
+        Self::new(endpoint.ip, endpoint.port)
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        SocketAddr::from(*self).fmt(f)
+    }
+}
+
+/// Numbered as the kernel does, and spelled as node_exporter does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, FromRepr, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[repr(u8)]
+pub enum TcpState {
+    Established = 1,
+    SynSent,
+    SynRecv,
+    FinWait1,
+    FinWait2,
+    TimeWait,
+    Close,
+    CloseWait,
+    LastAck,
+    Listen,
+    Closing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Timer {
+    None,
+    Retransmit,
+    KeepAlive,
+    TimeWait,
+    Probe,
+}
+
+/// Which address the listener of an inbound connection is bound to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ListenScope {
+    Exact,
+    AnyV4,
+    AnyV6,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Listener,
+    /// Bound to a port, and neither listening nor connected.
+    Bound,
+    Outbound,
+    Inbound(ListenScope),
+}
+
+/// What connections are grouped by. A client's own address is never part of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Peer {
+    Destination(Endpoint),
+    Listener(Endpoint),
+}
+
+impl Peer {
+    pub fn endpoint(self) -> Endpoint {
+        let (Self::Destination(endpoint) | Self::Listener(endpoint)) = self;
+        endpoint
+    }
+
+    pub fn is_inbound(self) -> bool {
+        matches!(self, Self::Listener(_))
+    }
+
+    pub fn direction(self) -> &'static str {
+        if self.is_inbound() { "inbound" } else { "outbound" }
+    }
+}
+
+/// From `tcp_info`. Until data flows, the ages count from the handshake.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Activity {
+    pub sent_ms: u32,
+    pub received_ms: u32,
+    pub acked_ms: u32,
+    /// Wraps around, and counts the peer's FIN as one byte, as the receive queue does.
+    pub bytes_in: u32,
+    /// Segments that carried data, saturating.
+    pub segments_out: u16,
+    pub segments_in: u16,
+    pub timestamps: bool,
+}
+
+/// What our own earlier samples add. Both are zero at first sight.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Seen {
+    pub known_ms: u32,
+    /// For how long it has kept its state while its owner read nothing from it.
+    pub untouched_ms: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TcpSocket {
+    pub local: Endpoint,
+    pub remote: Endpoint,
+    pub state: TcpState,
+    pub role: Role,
+    /// Zero without a descriptor: TIME_WAIT, orphans, and connections that are not yet accepted.
+    pub inode: u32,
+    pub owner: Option<Pid>,
+    /// For a listener, the accept queue.
+    pub recv_queue: u32,
+    /// For a listener, the accept queue's limit.
+    pub send_queue: u32,
+    pub timer: Timer,
+    pub timer_ms: u16,
+    pub retransmits: u8,
+    pub activity: Option<Activity>,
+    pub seen: Seen,
+}
+
+fn seconds(ms: u32) -> f64 {
+    f64::from(ms) / 1000.0
+}
+
+impl TcpSocket {
+    /// An outbound socket with nothing else known about it.
+    pub fn new(local: Endpoint, remote: Endpoint, state: TcpState) -> Self {
+        Self {
+            local,
+            remote,
+            state,
+            role: Role::Outbound,
+            inode: 0,
+            owner: None,
+            recv_queue: 0,
+            send_queue: 0,
+            timer: Timer::None,
+            timer_ms: 0,
+            retransmits: 0,
+            activity: None,
+            seen: Seen::default(),
+        }
+    }
+
+    pub fn peer(&self) -> Option<Peer> {
+        let listening_on = |ip| Some(Peer::Listener(Endpoint { ip, port: self.local.port }));
+        match self.role {
+            Role::Listener | Role::Bound => None,
+            Role::Outbound => Some(Peer::Destination(self.remote)),
+            Role::Inbound(ListenScope::Exact) => listening_on(self.local.ip),
+            Role::Inbound(ListenScope::AnyV4) => listening_on(Ipv4Addr::UNSPECIFIED.into()),
+            Role::Inbound(ListenScope::AnyV6) => listening_on(Ipv6Addr::UNSPECIFIED.into()),
+        }
+    }
+
+    pub fn time_wait_age(&self) -> Option<f64> {
+        (self.state == TcpState::TimeWait).then(|| seconds(TIME_WAIT_MS.saturating_sub(self.timer_ms.into())))
+    }
+
+    /// Seconds since anything happened on the connection, where that can be known.
+    pub fn silence(&self) -> Option<f64> {
+        let closing = matches!(self.state, TcpState::CloseWait | TcpState::FinWait2);
+        let ms = match self.activity {
+            // The ages are meaningless before the handshake ends.
+            _ if self.state == TcpState::SynSent => return None,
+            // The last ACK came with the FIN, unless keepalive has refreshed it since.
+            Some(ages) if closing && self.timer != Timer::KeepAlive => ages.acked_ms.min(ages.sent_ms),
+            Some(ages) => ages.sent_ms.min(ages.received_ms),
+            None if closing => self.seen.untouched_ms,
+            None => return None,
+        };
+        Some(seconds(ms))
+    }
+
+    /// Received bytes that the owner has not read, less the FIN.
+    pub fn unread_bytes(&self) -> u32 {
+        self.recv_queue.saturating_sub((self.state == TcpState::CloseWait).into())
+    }
+
+    pub fn never_read(&self) -> bool {
+        self.activity.is_some_and(|activity| activity.bytes_in == self.recv_queue)
+    }
+
+    /// Unread data that cannot be just the TLS close alert which a healthy idle pool is left with.
+    pub fn holds_unread_data(&self) -> bool {
+        const CLOSE_ALERT_BYTES: std::ops::RangeInclusive<u32> = 23..=85;
+        let unread = self.unread_bytes();
+        unread > 0 && (self.never_read() || !CLOSE_ALERT_BYTES.contains(&unread))
+    }
+
+    /// Seconds for which an outbound request has gone unanswered.
+    pub fn wait(&self) -> Option<f64> {
+        let waiting = self.state == TcpState::Established && self.role == Role::Outbound && self.recv_queue == 0;
+        self.activity.filter(|activity| waiting && activity.awaits_answer()).map(|activity| seconds(activity.sent_ms))
+    }
+}
+
+impl Activity {
+    /// Whether we spoke last, on a connection where speaking expects an answer.
+    pub fn awaits_answer(&self) -> bool {
+        /// A request follows the handshake, or the previous answer, at once; a stream's writes do not.
+        const PROMPT_MS: u32 = 2000;
+        /// Linux delays an ACK by 40 to 200 ms.
+        const DELAYED_ACK_MS: std::ops::RangeInclusive<u32> = 20..=500;
+
+        let Some(gap_ms) = self.received_ms.checked_sub(self.sent_ms) else { return false };
+        if self.segments_out == 0 {
+            return false;
+        }
+        if self.segments_in == 0 {
+            return gap_ms <= PROMPT_MS || self.segments_out == 1;
+        }
+        if gap_ms == 0 {
+            // Both fell in one clock tick. An answer would have carried the ACK, so a later ACK means none came.
+            return DELAYED_ACK_MS.contains(&self.sent_ms.saturating_sub(self.acked_ms));
+        }
+        gap_ms <= PROMPT_MS || u32::from(self.segments_out) <= 4 * u32::from(self.segments_in) + 2
+    }
+
+    /// No more than a TLS handshake and one request were ever sent.
+    pub fn used_once(&self) -> bool {
+        self.segments_out <= 8
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct UdpSocket {
+    pub local: Endpoint,
+    pub remote: Option<Endpoint>,
+    pub inode: u32,
+    pub owner: Option<Pid>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn talk(sent_ms: u32, received_ms: u32, acked_ms: u32, segments_out: u16, segments_in: u16) -> Activity {
+        Activity { sent_ms, received_ms, acked_ms, segments_out, segments_in, ..Activity::default() }
+    }
+
+    #[test]
+    fn requests_await_an_answer() {
+        assert!(talk(9000, 9000, 9000, 2, 0).awaits_answer(), "first request");
+        assert!(talk(9000, 50_000, 8960, 40, 39).awaits_answer(), "request on a pooled connection");
+        assert!(talk(9000, 9000, 8960, 5, 4).awaits_answer(), "request in the tick of the last answer");
+    }
+
+    #[test]
+    fn answered_requests_and_one_way_streams_do_not() {
+        assert!(!talk(9000, 8990, 8990, 1, 1).awaits_answer(), "answered");
+        assert!(!talk(9000, 9000, 9000, 2, 1).awaits_answer(), "answered within the tick");
+        assert!(!talk(9000, 39_000, 9000, 3, 0).awaits_answer(), "plain stream");
+        assert!(!talk(9000, 900_000, 9000, 60, 3).awaits_answer(), "TLS stream");
+        assert!(!talk(9000, 9000, 9000, 0, 0).awaits_answer(), "never used");
+    }
+
+    #[test]
+    fn mapped_addresses_read_as_ipv4() {
+        let endpoint = Endpoint::new("::ffff:127.0.0.2".parse().unwrap(), 443);
+        assert_eq!(endpoint.to_string(), "127.0.0.2:443");
+        assert_eq!(Endpoint::new(Ipv6Addr::LOCALHOST.into(), 443).to_string(), "[::1]:443");
+    }
+}

@@ -1,0 +1,166 @@
+//! Samples for the live view, and boils each sample down to what the screen shows.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    path::PathBuf,
+    sync::mpsc::{Receiver, RecvTimeoutError, Sender},
+    time::Duration,
+};
+
+use rustc_hash::FxHashMap;
+
+use super::Event;
+use crate::{
+    capture::Capture,
+    observer::{AgentLink, Depth, Look, Observer},
+    outlook::ServiceOutlook,
+    rules::Rules,
+    sample::{BlindSpot, FdKind, Flow, Name, Pid, TcpState},
+    steady::{Change, Steady},
+    verdict::{self, Case, Chart, Finding, Severity, Status},
+};
+
+const RECENT_SAMPLES: usize = 60;
+const MAX_SERVICES: usize = 200;
+const MAX_PLACES: usize = 20;
+/// An ended finding stays in sight this long, so that the operator sees that a fix worked.
+const ENDED_SHOWN_SECONDS: f64 = 120.0;
+
+pub struct SaveCapture;
+
+pub struct View {
+    pub host: Name,
+    pub status: Status,
+    pub has_agent: bool,
+    pub findings: Vec<Finding>,
+    /// With the seconds since each ended.
+    pub ended: Vec<(f64, Finding)>,
+    pub blind_spot: Option<BlindSpot>,
+    pub services: Vec<Service>,
+}
+
+pub struct Service {
+    pub name: Name,
+    pub pid: Pid,
+    pub severity: Option<Severity>,
+    pub open: Option<u32>,
+    pub limit: Option<u64>,
+    pub share: f64,
+    pub seconds_left: Option<f64>,
+    /// Kept by the service's name, so that a restart shows as a drop.
+    pub recent: Vec<f64>,
+    pub by_kind: BTreeMap<FdKind, u64>,
+    pub places: Vec<Place>,
+}
+
+/// A service's connections to one destination or listener.
+pub struct Place {
+    pub label: String,
+    pub established: usize,
+    pub close_wait: usize,
+    pub waiting: usize,
+    pub time_wait: usize,
+    pub silences: Option<Chart>,
+}
+
+pub struct Feed {
+    observer: Observer,
+    rules: Rules,
+    link: Option<AgentLink>,
+    steady: Steady,
+    recent: FxHashMap<Name, VecDeque<f64>>,
+    ended: Vec<(f64, Finding)>,
+}
+
+impl Feed {
+    pub fn new(observer: Observer, rules: Rules, link: Option<AgentLink>) -> Self {
+        Self { observer, rules, link, steady: Steady::default(), recent: FxHashMap::default(), ended: Vec::new() }
+    }
+
+    pub(super) fn run(mut self, interval: Duration, saves: &Receiver<SaveCapture>, events: &Sender<Event>) {
+        loop {
+            let Look { survey, past, .. } = self.observer.look(&self.rules, Depth::Routine, self.link.as_ref());
+            let (sample, case) = (survey.sample, Case { survey: &survey, past: &past, rules: &self.rules });
+            let now = sample.monotonic_seconds;
+            let (mut findings, changes) = self.steady.judge(case);
+            findings.retain(Finding::is_raised);
+            self.ended.extend(
+                changes
+                    .into_iter()
+                    .filter_map(|change| if let Change::Ended(finding) = change { Some((now, finding)) } else { None }),
+            );
+            self.ended.retain(|(at, ended)| {
+                now - at < ENDED_SHOWN_SECONDS && findings.iter().all(|finding| finding.summary != ended.summary)
+            });
+
+            let mut earlier = std::mem::take(&mut self.recent);
+            let mut services = Vec::new();
+            for outlook in ServiceOutlook::most_urgent_first(case, &findings).into_iter().take(MAX_SERVICES) {
+                let mut recent = earlier.remove(outlook.name).unwrap_or_default();
+                recent.push_back(outlook.nearest.open_fds.unwrap_or(0).into());
+                recent.drain(..recent.len().saturating_sub(RECENT_SAMPLES));
+                services.push(service(case, &outlook, recent.iter().copied().collect()));
+                self.recent.insert(outlook.name.clone(), recent);
+            }
+            // A service that is down keeps its line for a while, ageing out one sample at a time.
+            self.recent.extend(
+                earlier.into_iter().filter_map(|(name, mut recent)| recent.pop_front().map(|_| (name, recent))),
+            );
+
+            let view = View {
+                host: sample.host.name.clone(),
+                status: verdict::status(&findings, sample),
+                has_agent: past.memory.is_some(),
+                findings,
+                ended: self.ended.iter().rev().map(|(at, finding)| (now - at, finding.clone())).collect(),
+                blind_spot: sample.blind_spots.iter().find(|spot| spot.source.hides_a_target()).cloned(),
+                services,
+            };
+            events.send(Event::Sampled(Box::new(view))).ok();
+            match saves.recv_timeout(interval) {
+                Ok(SaveCapture) => drop(events.send(Event::Saved(save(&Capture::of(sample, &past, &self.rules))))),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+}
+
+fn save(capture: &Capture) -> String {
+    let path = PathBuf::from(format!("sockwatch-{}.capture", capture.time_stamp()));
+    capture.save(&path).map_or_else(|error| format!("{error:#}"), |()| format!("Saved {}", path.display()))
+}
+
+fn service(case: Case, outlook: &ServiceOutlook, recent: Vec<f64>) -> Service {
+    let process = outlook.nearest;
+    let mut flows: Vec<_> = case.survey.census.owned_by(process).iter().collect();
+    flows.sort_by_key(|flow| !flow.sockets.len());
+    Service {
+        name: outlook.name.clone(),
+        pid: process.key.pid,
+        severity: outlook.severity,
+        open: process.open_fds,
+        limit: process.soft_limit,
+        share: process.fd_share(),
+        seconds_left: outlook.seconds_left,
+        recent,
+        by_kind: outlook.by_kind.clone(),
+        places: flows.into_iter().take(MAX_PLACES).map(|flow| place(case, flow)).collect(),
+    }
+}
+
+fn place(case: Case, flow: &Flow) -> Place {
+    let silences: Vec<_> = flow.sockets.iter().filter_map(|socket| socket.silence()).collect();
+    let closed = case.survey.census.ownerless(flow.namespace, flow.peer);
+    Place {
+        label: flow.destination().map_or_else(
+            || format!("← {}", flow.peer.endpoint()),
+            |destination| format!("→ {}", case.rules.label(destination)),
+        ),
+        established: flow.in_state(TcpState::Established).count(),
+        close_wait: flow.in_state(TcpState::CloseWait).count(),
+        waiting: flow.sockets.iter().filter(|socket| socket.wait().is_some_and(|wait| wait >= 1.0)).count(),
+        time_wait: closed.map_or(0, |closed| closed.in_state(TcpState::TimeWait).count()),
+        silences: (!silences.is_empty()).then(|| Chart::histogram(&silences, 10)),
+    }
+}

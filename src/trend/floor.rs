@@ -1,0 +1,75 @@
+//! The floor of a series, the level that the count never again drops below, and the noise around it.
+
+use super::{MIN_POINTS, Point, median};
+
+/// Less growth than this is never a leak.
+pub const MIN_RISE: f64 = 25.0;
+
+pub struct Terrain {
+    pub points: Vec<Point>,
+    pub floor: Vec<f64>,
+    /// The usual change from one point to the next.
+    pub jitter: f64,
+}
+
+impl Terrain {
+    pub fn of(points: &[Point], has_glitches: bool) -> Self {
+        let jitter = median(points.windows(2).map(|pair| (pair[1].low - pair[0].low).abs()));
+        let mut points = points.to_vec();
+        if has_glitches {
+            // One low reading between two ordinary ones would wipe out the floor before it.
+            for at in 1..points.len() - 1 {
+                let (before, after) = (points[at - 1].low, points[at + 1].low);
+                let depth = before.min(after) - points[at].low;
+                if depth > 6.0 * jitter && depth > 4.0 * (before - after).abs() {
+                    points[at] = Point::exact(points[at].at, before.min(after));
+                }
+            }
+        }
+        let mut floor: Vec<f64> = points.iter().map(|point| point.low).collect();
+        for at in (1..floor.len()).rev() {
+            floor[at - 1] = floor[at - 1].min(floor[at]);
+        }
+        Self { points, floor, jitter }
+    }
+
+    pub fn last(&self) -> usize {
+        self.points.len() - 1
+    }
+
+    pub fn end_time(&self) -> f64 {
+        self.points[self.last()].at
+    }
+
+    pub fn span(&self) -> f64 {
+        self.end_time() - self.points[0].at
+    }
+
+    /// The last point at or before `time`, or the first.
+    pub fn index_at(&self, time: f64) -> usize {
+        self.points.partition_point(|point| point.at <= time).saturating_sub(1)
+    }
+
+    /// How far above its floor the count usually is, between two points.
+    pub fn wobble(&self, start: usize, end: usize) -> f64 {
+        median((start..=end).map(|at| self.points[at].low - self.floor[at]))
+    }
+
+    /// The points after which the count dropped at once, by far more than noise.
+    pub fn cliffs(&self, at_least: f64) -> impl Iterator<Item = usize> {
+        let height = at_least.max(8.0 * self.jitter);
+        (0..self.last()).filter(move |at| self.points[*at].low - self.points[at + 1].high >= height)
+    }
+
+    /// A few cliffs, hours apart or at gaps in the data, are restarts. More, or closer ones, are a sawtooth.
+    pub fn since_last_restart(&self) -> Option<Self> {
+        let highest = self.points.iter().map(|point| point.high).fold(0.0, f64::max);
+        let cliffs: Vec<_> = self.cliffs(MIN_RISE.max((highest - self.floor[0]) / 4.0)).collect();
+        let interval = median(self.points.windows(2).map(|pair| pair[1].at - pair[0].at));
+        let all_at_gaps = cliffs.iter().all(|at| self.points[at + 1].at - self.points[*at].at > 1.5 * interval);
+        let count = cliffs.len() as f64;
+        let are_rare = count <= 3.0 && self.span() / (count + 1.0) >= 1800.0 * count * count;
+        let rest = &self.points[cliffs.last()? + 1..];
+        (rest.len() >= MIN_POINTS && (are_rare || (all_at_gaps && count <= 8.0))).then(|| Self::of(rest, false))
+    }
+}

@@ -1,0 +1,166 @@
+//! Tells a leak from load in a series of counts. Numbers in, numbers out; docs/detection.md gives the method.
+
+mod floor;
+mod growth;
+mod series;
+mod steps;
+#[cfg(test)]
+mod tests;
+mod waves;
+
+use serde::{Deserialize, Serialize};
+use strum::{EnumIter, IntoStaticStr};
+
+use floor::Terrain;
+pub use series::Series;
+
+/// A leak is critical this close to its limit.
+pub const CRITICAL_SECONDS: f64 = 3600.0;
+const MIN_POINTS: usize = 12;
+/// Even the fastest leak must go on this long.
+const MIN_GROWTH_SECONDS: f64 = 180.0;
+const CHART_POINTS: usize = 60;
+
+/// The lowest and highest count around a time, in seconds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Point {
+    pub at: f64,
+    pub low: f64,
+    pub high: f64,
+}
+
+impl Point {
+    pub fn exact(at: f64, count: f64) -> Self {
+        Self { at, low: count, high: count }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr, EnumIter, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Shape {
+    Flat,
+    Sawtooth,
+    Plateau,
+    Staircase,
+    Ramp,
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Trend {
+    pub shape: Shape,
+    /// Present when the floor is rising for good, as of the last point.
+    pub growth: Option<Growth>,
+    /// Whether the series is long enough for the lack of growth to mean anything.
+    pub conclusive: bool,
+    /// The highest count of the latest wave, or the last count where there are no waves.
+    pub peak: f64,
+    pub span_seconds: f64,
+    /// Evenly spaced over the span.
+    pub chart: Vec<f64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Growth {
+    pub per_second: f64,
+    pub began_seconds_ago: f64,
+    /// The floor when it began.
+    pub from_level: f64,
+    pub step: Option<Step>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    pub size: f64,
+    pub period_seconds: f64,
+}
+
+impl Trend {
+    pub fn is_leak(&self) -> Option<bool> {
+        (self.growth.is_some() || self.conclusive).then_some(self.growth.is_some())
+    }
+
+    pub fn seconds_until(&self, limit: f64) -> Option<f64> {
+        self.growth.map(|growth| (limit - self.peak).max(0.0) / growth.per_second)
+    }
+}
+
+/// What is known beside the counts.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Context {
+    /// How much further the count can rise.
+    pub headroom: Option<f64>,
+    /// It comes from another system, so it may span restarts and hold glitches.
+    pub imported: bool,
+    /// It was growing when last judged, and gets the benefit of the doubt so that findings do not flap.
+    pub was_growing: bool,
+}
+
+impl Context {
+    /// Growth must outlast a warm-up and the first tooth of a sawtooth, unless the limit is too near to wait.
+    /// Whoever exports a series has chosen its span, so there a share of that span is enough.
+    fn required_seconds(self, per_second: f64, span_seconds: f64) -> f64 {
+        let patient = if self.imported { (span_seconds / 20.0).max(600.0) } else { 1800.0 };
+        self.headroom.map_or(patient, |headroom| (headroom / per_second / 4.0).clamp(MIN_GROWTH_SECONDS, patient))
+    }
+}
+
+/// Judges `points`, which are in order of time.
+pub fn judge(points: &[Point], context: Context) -> Trend {
+    let span_seconds = points.last().zip(points.first()).map_or(0.0, |(last, first)| last.at - first.at);
+    let mut trend = Trend {
+        shape: Shape::Unknown,
+        growth: None,
+        conclusive: false,
+        peak: points.last().map_or(0.0, |last| last.high),
+        span_seconds,
+        chart: chart(points, span_seconds),
+    };
+    if points.len() < MIN_POINTS || span_seconds < MIN_GROWTH_SECONDS {
+        return trend;
+    }
+    trend.conclusive = span_seconds >= Context { headroom: None, ..context }.required_seconds(1.0, span_seconds);
+
+    let whole = Terrain::of(points, context.imported);
+    let since_restart = context.imported.then(|| whole.since_last_restart()).flatten();
+    let terrain = since_restart.as_ref().unwrap_or(&whole);
+    trend.growth = growth::find(terrain, context, span_seconds);
+    let (calm_shape, peak) = waves::describe(terrain);
+    trend.peak = peak.max(trend.peak);
+    trend.shape = match trend.growth {
+        Some(Growth { step: Some(_), .. }) => Shape::Staircase,
+        Some(_) => Shape::Ramp,
+        None => calm_shape,
+    };
+    trend
+}
+
+fn chart(points: &[Point], span_seconds: f64) -> Vec<f64> {
+    let Some(first) = points.first() else { return Vec::new() };
+    let cells = points.len().min(CHART_POINTS);
+    let mut chart = vec![f64::NAN; cells];
+    for point in points {
+        let cell = ((point.at - first.at) / span_seconds.max(f64::MIN_POSITIVE) * (cells - 1) as f64).round() as usize;
+        // The first value of each cell rather than the highest, which would flatten a sawtooth.
+        if chart[cell].is_nan() {
+            chart[cell] = if cell.is_multiple_of(2) { point.high } else { point.low };
+        }
+    }
+    chart[cells - 1] = points[points.len() - 1].high;
+    for cell in 1..cells {
+        if chart[cell].is_nan() {
+            chart[cell] = chart[cell - 1];
+        }
+    }
+    chart
+}
+
+fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values: Vec<f64> = values.into_iter().collect();
+    if values.is_empty() {
+        return 0.0;
+    }
+    let middle = values.len() / 2;
+    *values.select_nth_unstable_by(middle, f64::total_cmp).1
+}

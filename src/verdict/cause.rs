@@ -1,0 +1,114 @@
+//! The table of verdicts and their causes.
+
+use std::fmt;
+
+use serde::{Serialize, Serializer};
+use strum::{EnumIter, IntoEnumIterator, IntoStaticStr};
+
+use crate::sample::Class;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, IntoStaticStr, EnumIter)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Verdict {
+    Upstream,
+    FdLeak,
+    PortExhaustion,
+    HostLimit,
+    FdLimit,
+    Overload,
+}
+
+/// In the order in which one leads to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Cause {
+    Unreachable,
+    Slow,
+    RetryStorm,
+    Leak(Class),
+    BindBeforeConnect,
+    HeldConnections,
+    TimeWaitChurn,
+    UdpPorts,
+    FileMax,
+    InotifyInstances,
+    Conntrack,
+    TcpMemory,
+    LimitByLeak,
+    LimitByLoad,
+    NotReading,
+    ClientsGaveUp,
+    AcceptQueue,
+}
+
+impl Cause {
+    pub fn all() -> impl Iterator<Item = Self> {
+        use Cause::*;
+        let ports = [TimeWaitChurn, HeldConnections, BindBeforeConnect, UdpPorts];
+        let rest = [LimitByLeak, LimitByLoad, Slow, Unreachable, RetryStorm, AcceptQueue, ClientsGaveUp, NotReading];
+        ports.into_iter().chain(Class::iter().map(Leak)).chain(rest).chain([
+            FileMax,
+            InotifyInstances,
+            Conntrack,
+            TcpMemory,
+        ])
+    }
+
+    /// The causes that `verdict` or `verdict/cause` stands for.
+    pub fn matching(id: &str) -> impl Iterator<Item = Self> {
+        Self::all().filter(move |cause| cause.is_called(id))
+    }
+
+    pub fn is_called(self, id: &str) -> bool {
+        id == self.verdict().name() || id.split_once('/') == Some((self.verdict().name(), self.name()))
+    }
+
+    pub fn verdict(self) -> Verdict {
+        self.names().0
+    }
+
+    pub fn name(self) -> &'static str {
+        self.names().1
+    }
+
+    fn names(self) -> (Verdict, &'static str) {
+        match self {
+            Self::Unreachable => (Verdict::Upstream, "unreachable"),
+            Self::Slow => (Verdict::Upstream, "slow"),
+            Self::RetryStorm => (Verdict::Upstream, "retry_storm"),
+            Self::Leak(class) => (Verdict::FdLeak, class.into()),
+            Self::BindBeforeConnect => (Verdict::PortExhaustion, "bind_before_connect"),
+            Self::HeldConnections => (Verdict::PortExhaustion, "held_connections"),
+            Self::TimeWaitChurn => (Verdict::PortExhaustion, "time_wait_churn"),
+            Self::UdpPorts => (Verdict::PortExhaustion, "udp_sockets"),
+            Self::FileMax => (Verdict::HostLimit, "file_max"),
+            Self::InotifyInstances => (Verdict::HostLimit, "inotify_instances"),
+            Self::Conntrack => (Verdict::HostLimit, "conntrack"),
+            Self::TcpMemory => (Verdict::HostLimit, "tcp_memory"),
+            Self::LimitByLeak => (Verdict::FdLimit, "leak"),
+            Self::LimitByLoad => (Verdict::FdLimit, "load"),
+            Self::NotReading => (Verdict::Overload, "not_reading"),
+            Self::ClientsGaveUp => (Verdict::Overload, "clients_gave_up"),
+            Self::AcceptQueue => (Verdict::Overload, "accept_queue"),
+        }
+    }
+}
+
+impl Verdict {
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+}
+
+/// `fd_leak/close_wait`
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}/{}", self.verdict().name(), self.name())
+    }
+}
+
+impl Serialize for Cause {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.name())
+    }
+}

@@ -1,0 +1,121 @@
+//! From observations to findings. Everything here is pure: no I/O and no clock.
+
+mod cause;
+mod fd_leak;
+mod fd_limit;
+mod finding;
+mod host_limit;
+mod incident;
+pub mod inquiry;
+mod overload;
+mod port_exhaustion;
+mod upstream;
+
+pub use cause::{Cause, Verdict};
+pub use finding::{Ceiling, Chart, Confidence, Finding, Forecast, Note, Severity, Status};
+pub use incident::arrange;
+
+use crate::{
+    history::Past,
+    ports::Pool,
+    rules::{Mute, Rules, Thresholds},
+    runbook,
+    sample::{Endpoint, Flow, Peer, Process, Sample},
+    survey::Survey,
+};
+
+/// Everything that a verdict may look at.
+#[derive(Clone, Copy)]
+pub struct Case<'a> {
+    pub survey: &'a Survey<'a>,
+    pub past: &'a Past,
+    pub rules: &'a Rules,
+}
+
+/// One selected process within a [`Case`].
+#[derive(Clone, Copy)]
+struct Suspect<'a> {
+    case: Case<'a>,
+    process: &'a Process,
+    flows: &'a [Flow<'a>],
+    thresholds: &'a Thresholds,
+}
+
+impl<'a> Suspect<'a> {
+    fn new(case: Case<'a>, process: &'a Process) -> Self {
+        let thresholds = case.rules.thresholds_for(&process.service);
+        Self { case, process, flows: case.survey.census.owned_by(process), thresholds }
+    }
+
+    /// The fullest pool that leads to `destination`.
+    fn pool_to(&self, destination: Endpoint) -> Option<&'a Pool<'a>> {
+        self.case.survey.ports_of(self.process.netns)?.pools.iter().find(|pool| pool.destination == destination)
+    }
+
+    /// `to 10.0.0.5:443` or `accepted on 0.0.0.0:8080`
+    fn place(&self, peer: Peer) -> String {
+        match peer {
+            Peer::Destination(destination) => format!("to {}", self.case.rules.describe(destination)),
+            Peer::Listener(listener) => format!("accepted on {listener}"),
+        }
+    }
+}
+
+/// All findings, grouped into incidents: the gravest incident first, and in each the root cause first.
+pub fn judge(case: Case) -> Vec<Finding> {
+    let sample = case.survey.sample;
+    let mut findings = Vec::new();
+    for process in sample.selected() {
+        let suspect = Suspect::new(case, process);
+        let mut own = upstream::judge(suspect);
+        own.extend(overload::judge(suspect, &own));
+        own.extend(fd_leak::judge(suspect, &own));
+        own.extend(fd_limit::judge(suspect, &own));
+        findings.append(&mut own);
+    }
+    findings.extend(overload::accept_queues(case));
+    findings.extend(upstream::retry_storms(case));
+    findings.extend(port_exhaustion::judge(case));
+    findings.extend(host_limit::judge(case));
+    for finding in &mut findings {
+        finish(finding, sample, case.rules);
+    }
+    arrange(findings)
+}
+
+pub fn status(findings: &[Finding], sample: &Sample) -> Status {
+    let is_blind = sample.blind_spots.iter().any(|spot| spot.source.hides_a_target());
+    Status::of(findings.iter().map(|finding| finding.severity).max(), is_blind)
+}
+
+fn finish(finding: &mut Finding, sample: &Sample, rules: &Rules) {
+    finding.netns = finding.namespace_id.and_then(|id| sample.namespace(id)).map(|namespace| namespace.name.clone());
+    finding.destination_name =
+        finding.destination.and_then(|destination| rules.destination_names.get(&destination)).cloned();
+    finding.remedies =
+        runbook::remedies(finding.cause, finding.pid.and_then(|pid| sample.process(pid)), finding.listener.is_some());
+    if let Some(mute) = rules.mutes.iter().find(|mute| silences(mute, finding)) {
+        let reason = mute.reason.as_ref().map_or(String::new(), |reason| format!(": {reason}"));
+        finding.evidence.push(Note::new("muted", format!("Muted in the settings{reason}")));
+        (finding.severity, finding.muted) = (Severity::Info, true);
+    }
+}
+
+fn silences(mute: &Mute, finding: &Finding) -> bool {
+    let places =
+        [finding.destination_label(), finding.destination.or(finding.listener).map(|endpoint| endpoint.to_string())];
+    finding.cause.is_called(&mute.finding)
+        && mute.service.as_ref().is_none_or(|service| Some(service) == finding.service.as_ref())
+        && mute.destination.as_ref().is_none_or(|wanted| places.iter().flatten().any(|place| **wanted == **place))
+}
+
+/// `values` must be sorted and not empty.
+fn quantile(values: &[f64], share: f64) -> f64 {
+    values[((values.len() - 1) as f64 * share).round() as usize]
+}
+
+fn sorted(values: impl IntoIterator<Item = f64>) -> Vec<f64> {
+    let mut values: Vec<_> = values.into_iter().collect();
+    values.sort_unstable_by(f64::total_cmp);
+    values
+}
