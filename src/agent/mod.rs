@@ -44,6 +44,7 @@ pub struct Config {
 
 pub fn run(config: Config) -> anyhow::Result<()> {
     umask(Mode::from_bits_truncate(0o027));
+    return_large_buffers_to_the_kernel();
     let listener = TcpListener::bind(config.listen)
         .with_context(|| format!("cannot listen on {} (choose another address with --listen)", config.listen))?;
     listener.set_nonblocking(true)?;
@@ -87,4 +88,15 @@ pub fn run(config: Config) -> anyhow::Result<()> {
     }
     log::info(format_args!("stopped"));
     Ok(())
+}
+
+/// Left alone, glibc moves large buffers to its heap after the first is freed, where each sample's socket list leaves
+/// holes that stay resident: 8 MB more at 100,000 sockets.
+#[cfg_attr(target_env = "gnu", expect(unsafe_code))]
+fn return_large_buffers_to_the_kernel() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: this only sets a parameter of the allocator, and no other thread has started yet.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 512 << 10);
+    }
 }

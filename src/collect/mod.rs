@@ -315,9 +315,7 @@ impl Collector {
         let selected: FxHashSet<_> = sample.selected().map(|process| process.netns).collect();
         let (visits, _): (Vec<_>, Vec<_>) = visits.into_iter().partition(|visit| selected.contains(&visit.id));
         namespaces::blind_spots(&visits, &mut sample.blind_spots);
-        if let Some(closes) = &mut self.closes {
-            sample.closes = closes.collect(&visits, &mut sample.blind_spots);
-        }
+        sample.closes = self.closes.as_mut().map(|closes| closes.collect(&visits, &mut sample.blind_spots));
         for Visit { id, name, namespace, remembered, .. } in visits {
             sample.namespaces.extend(namespace.map(|namespace| crate::sample::Namespace { name, ..namespace }));
             self.namespaces.insert(id, remembered);

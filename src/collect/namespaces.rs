@@ -4,25 +4,28 @@
 
 use std::{io, time::Duration};
 
-use rustc_hash::FxHashMap;
-
 use super::{
     Deadline, Epoch, cpu_time, monotonic_seconds,
     proc_net::Sockstat,
-    sockets::{self, Door, Dump, Gaps, UnixSocket},
+    sockets::{self, Door, Dump, Extras, Gaps, UnixSocket},
 };
-use crate::sample::{BlindSpot, Name, Namespace, NamespaceId, Role, Sample, Source};
+use crate::sample::{BlindSpot, InodeMap, Name, Namespace, NamespaceId, Role, Sample, Source};
 use crate::words;
 
 /// Dumps of unchanged namespaces may take this share of the time that the busiest one takes, or `MIN_RATION`.
 const RATION_SHARE: f64 = 0.3;
-const MIN_RATION: Duration = Duration::from_millis(3);
+const MIN_RATION: Duration = Duration::from_millis(10);
+/// `tcp_info` is a third of a dump's cost. A namespace this large, whose size is steady, asks for it only now and then.
+const LARGE: u64 = 20_000;
+const AGES_EVERY: Epoch = 3;
 
 /// What is kept of a namespace between samples. It holds no descriptor, so it keeps no namespace alive.
 #[derive(Default)]
 pub struct Remembered {
     counts: Option<Sockstat>,
     dumped_in: Epoch,
+    /// The epoch and the size at the last dump with ages.
+    aged: (Epoch, u64),
     unix: Vec<UnixSocket>,
     gaps: Gaps,
 }
@@ -46,11 +49,19 @@ impl Visit {
         Self { id, name, door, has_unmatched_sockets: false, remembered, namespace: None, counts, error: None }
     }
 
-    pub fn dump(&mut self, epoch: Epoch, list_bound: bool) {
+    pub fn dump(&mut self, epoch: Epoch, thorough: bool) {
+        let (aged_in, aged_size) = self.remembered.aged;
+        let is_large_and_steady = self.size() >= LARGE && self.size().abs_diff(aged_size) <= aged_size / 50;
+        let ages = thorough || !is_large_and_steady || epoch - aged_in >= AGES_EVERY;
+        let aged = if ages { (epoch, self.size()) } else { self.remembered.aged };
         let dumped_at = monotonic_seconds();
-        match sockets::dump(self.door, self.counts, list_bound || self.has_unmatched_sockets) {
+        match sockets::dump(
+            self.door,
+            self.counts,
+            Extras { bound_sockets: thorough || self.has_unmatched_sockets, ages },
+        ) {
             Ok(Dump { namespace, unix, gaps }) => {
-                self.remembered = Remembered { counts: self.counts, dumped_in: epoch, unix, gaps };
+                self.remembered = Remembered { counts: self.counts, dumped_in: epoch, aged, unix, gaps };
                 self.namespace = Some(Namespace { id: self.id, dumped_at, ..namespace });
             }
             // The process that was our door has exited; the next sample finds another.
@@ -84,13 +95,12 @@ impl Visit {
         }
     }
 
-    fn carry_over(&mut self, previous: Option<&Sample>) -> bool {
+    fn carry_over(&mut self, previous: Option<&Sample>) {
         self.namespace = previous.and_then(|sample| sample.namespace(self.id)).cloned();
         if let Some(namespace) = &mut self.namespace {
             namespace.tcp.iter_mut().for_each(|socket| socket.owner = None);
             namespace.udp.iter_mut().for_each(|socket| socket.owner = None);
         }
-        self.namespace.is_some()
     }
 }
 
@@ -131,11 +141,11 @@ pub enum Slot {
 }
 
 /// Where each inode's socket is. It spans namespaces, because a process may hold sockets from another one.
-pub struct Index(FxHashMap<u32, (u32, Slot)>);
+pub struct Index(InodeMap<(u32, Slot)>);
 
 impl Index {
     pub fn of(visits: &[Visit]) -> Self {
-        let mut index = FxHashMap::default();
+        let mut index = InodeMap::default();
         index.reserve(visits.iter().filter_map(|visit| visit.counts).map(|counts| counts.tcp as usize).sum());
         for (visit, position) in visits.iter().zip(0..) {
             let Some(namespace) = &visit.namespace else { continue };

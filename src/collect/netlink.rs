@@ -47,9 +47,13 @@ impl Diag {
         Ok(Self { socket, buffer: Vec::with_capacity(BUFFER_BYTES) })
     }
 
-    /// Calls `each` with every TCP socket in `states` and, for a listener, its count of drops.
-    pub fn tcp(&mut self, states: u32, mut each: impl FnMut(TcpSocket, Option<u32>)) -> io::Result<()> {
-        let extensions = if states == LISTENING { ExtensionFlags::SKMEMINFO } else { ExtensionFlags::INFO };
+    /// Calls `each` with every TCP socket in `states` and, given `SKMEMINFO`, its count of drops.
+    pub fn tcp(
+        &mut self,
+        states: u32,
+        extensions: ExtensionFlags,
+        mut each: impl FnMut(TcpSocket, Option<u32>),
+    ) -> io::Result<()> {
         // struct inet_diag_req
         let mut request = [0; 60];
         request[3] = extensions.bits();

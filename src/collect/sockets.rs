@@ -2,6 +2,7 @@
 
 use std::{fs::File, io, net::Ipv4Addr, os::fd::AsRawFd, sync::OnceLock, thread};
 
+use netlink_packet_sock_diag::inet::ExtensionFlags;
 use nix::{
     sched::{CloneFlags, setns},
     sys::socket::{AddressFamily, SockFlag, SockType, SockaddrIn, bind, socket},
@@ -68,8 +69,15 @@ pub struct Dump {
     pub gaps: Gaps,
 }
 
-/// `list_bound` is costly on a busy host, and needless while every descriptor is accounted for.
-pub fn dump(door: Door, counts: Option<Sockstat>, list_bound: bool) -> io::Result<Dump> {
+/// The parts of a dump that are costly on a busy host.
+#[derive(Clone, Copy)]
+pub struct Extras {
+    /// Needless while every descriptor is accounted for.
+    pub bound_sockets: bool,
+    pub ages: bool,
+}
+
+pub fn dump(door: Door, counts: Option<Sockstat>, extras: Extras) -> io::Result<Dump> {
     let mut dump = Dump::default();
     let inside = door.enter(|| {
         dump.namespace.settings = sysctl::port_settings();
@@ -78,7 +86,7 @@ pub fn dump(door: Door, counts: Option<Sockstat>, list_bound: bool) -> io::Resul
             Ok(usage) => dump.namespace.conntrack = usage,
             Err(error) => dump.gaps.conntrack = Some(error.to_string()),
         }
-        by_sock_diag(&mut dump, door.task(), counts, list_bound)
+        by_sock_diag(&mut dump, door.task(), counts, extras)
     });
     if let Err(error) = inside {
         dump.gaps.ages = Some(error.to_string());
@@ -94,14 +102,14 @@ fn udp_from_proc(task: u32) -> io::Result<Vec<crate::sample::UdpSocket>> {
     Ok(proc_net::inet(task, "udp")?.iter().map(netlink::as_udp).collect())
 }
 
-fn by_sock_diag(dump: &mut Dump, task: u32, counts: Option<Sockstat>, list_bound: bool) -> io::Result<()> {
+fn by_sock_diag(dump: &mut Dump, task: u32, counts: Option<Sockstat>, extras: Extras) -> io::Result<()> {
     let Dump { namespace, unix, .. } = dump;
     let mut diag = Diag::open()?;
     let expected = counts.map_or(0, |counts| (counts.tcp + counts.time_wait) as usize);
     namespace.tcp.reserve(expected + expected / 16);
 
     let mut drops_by_listener = FxHashMap::<Endpoint, u32>::default();
-    diag.tcp(netlink::LISTENING, |socket, drops| {
+    diag.tcp(netlink::LISTENING, ExtensionFlags::SKMEMINFO, |socket, drops| {
         if let Some(drops) = drops {
             let total = drops_by_listener.entry(socket.local).or_default();
             *total = total.wrapping_add(drops);
@@ -111,10 +119,13 @@ fn by_sock_diag(dump: &mut Dump, task: u32, counts: Option<Sockstat>, list_bound
     namespace.listen_drops = drops_by_listener.into_iter().collect();
 
     let only_listeners = counts.is_some() && expected == namespace.tcp.len();
-    let states =
-        if only_listeners { 0 } else { netlink::CONNECTED } | if list_bound { netlink::BOUND_INACTIVE } else { 0 };
+    let states = if only_listeners { 0 } else { netlink::CONNECTED }
+        | if extras.bound_sockets { netlink::BOUND_INACTIVE } else { 0 };
     if states != 0 {
-        diag.tcp(states, |socket, _| namespace.tcp.push(socket))?;
+        namespace.ages_skipped = !extras.ages;
+        diag.tcp(states, if extras.ages { ExtensionFlags::INFO } else { ExtensionFlags::empty() }, |socket, _| {
+            namespace.tcp.push(socket)
+        })?;
     }
     // The UDP and Unix parts of sock_diag are modules of their own, which a kernel may lack.
     if counts.is_none_or(|counts| counts.udp > 0) && diag.udp(&mut namespace.udp).is_err() {
@@ -136,7 +147,7 @@ pub fn probe_for_bound_sockets() {
         let bound = socket(AddressFamily::Inet, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
         bind(bound.as_raw_fd(), &SockaddrIn::from(std::net::SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0)))?;
         let mut listed = false;
-        Diag::open()?.tcp(netlink::BOUND_INACTIVE, |_, _| listed = true)?;
+        Diag::open()?.tcp(netlink::BOUND_INACTIVE, ExtensionFlags::empty(), |_, _| listed = true)?;
         Ok(listed)
     };
     if KERNEL_LISTS_BOUND_SOCKETS.get().is_none()

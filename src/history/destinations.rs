@@ -138,7 +138,7 @@ impl Destinations {
             }
         }
         let mut latest_ports = None;
-        for &Closes { netns, mut destination, connections, unanswered, .. } in &survey.sample.closes {
+        for &Closes { netns, mut destination, connections, unanswered, .. } in survey.sample.closes.iter().flatten() {
             let Some(name) = survey.sample.namespace(netns).map(|namespace| namespace.name.clone()) else { continue };
             if destination.port == 0 {
                 // A refused connect keeps only its address. Take the port last used there.

@@ -36,7 +36,7 @@ impl Failures {
             })
         };
         let nearly_full: FxHashSet<_> = fuller_than(NEARLY_FULL).collect();
-        for closes in &survey.sample.closes {
+        for closes in survey.sample.closes.iter().flatten() {
             let key = (closes.netns, closes.destination.ip);
             let is_short = nearly_full.contains(&key) || self.were_nearly_full.contains(&key);
             let failed = closes.no_port + if is_short { closes.no_port_or_no_route } else { 0 };

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use crate::{
     rules::Rules,
-    sample::{Class, Namespace, NamespaceId, Peer, Pid, Sample, Seen, TcpSocket, TcpState},
+    sample::{Activity, Class, InodeMap, Namespace, NamespaceId, Peer, Pid, Sample, Seen, TcpSocket, TcpState},
 };
 
 /// What happened between two samples.
@@ -64,6 +64,18 @@ pub fn class_of(socket: &TcpSocket) -> Option<Class> {
     }
 }
 
+/// The ages stand still, so that nothing comes to look older than it is known to be.
+fn carried_activity(old: Option<&TcpSocket>, socket: &TcpSocket) -> Activity {
+    let Some((old, mut activity)) = old.and_then(|old| Some((old, old.activity?))) else {
+        return Activity { timestamps: true, ..Activity::default() };
+    };
+    if socket.state != old.state || socket.recv_queue != old.recv_queue {
+        activity.bytes_in = activity.bytes_in.wrapping_add(socket.recv_queue.saturating_sub(old.recv_queue));
+        (activity.received_ms, activity.acked_ms) = (0, 0);
+    }
+    activity
+}
+
 fn compare_namespace(
     before: &Namespace,
     now: &mut Namespace,
@@ -72,7 +84,7 @@ fn compare_namespace(
     long_silent: impl Fn(&TcpSocket) -> Option<(Pid, Class, Peer)>,
 ) {
     let elapsed_ms = ((now.dumped_at - before.dumped_at) * 1000.0) as u32;
-    let mut unmatched = FxHashMap::<u32, u32>::default();
+    let mut unmatched = InodeMap::<u32>::default();
     unmatched.reserve(before.tcp.iter().filter(|socket| socket.inode != 0).count());
     unmatched.extend(
         before.tcp.iter().zip(0..).filter(|(socket, _)| socket.inode != 0).map(|(socket, at)| (socket.inode, at)),
@@ -81,7 +93,11 @@ fn compare_namespace(
         |socket: &TcpSocket| socket.activity.map(|activity| activity.bytes_in.wrapping_sub(socket.recv_queue));
 
     for socket in now.tcp.iter_mut().filter(|socket| socket.inode != 0) {
-        let Some(old) = unmatched.remove(&socket.inode).map(|at| &before.tcp[at as usize]) else {
+        let old = unmatched.remove(&socket.inode).map(|at| &before.tcp[at as usize]);
+        if now.ages_skipped && socket.peer().is_some() {
+            socket.activity = Some(carried_activity(old, socket));
+        }
+        let Some(old) = old else {
             if let Some(key) = socket.owner.zip(socket.peer()) {
                 *changes.opened.entry(key).or_default() += 1;
             }
@@ -95,7 +111,7 @@ fn compare_namespace(
             known_ms: old.seen.known_ms.saturating_add(elapsed_ms),
             untouched_ms: if is_untouched { old.seen.untouched_ms.saturating_add(elapsed_ms) } else { 0 },
         };
-        let spoke_again = socket.state == old.state && socket.silence() < old.silence();
+        let spoke_again = !now.ages_skipped && socket.state == old.state && socket.silence() < old.silence();
         if spoke_again && let Some(key) = long_silent(old) {
             *changes.released.entry(key).or_default() += 1;
         }

@@ -2,6 +2,7 @@
 
 mod blind_spot;
 mod census;
+mod inode_map;
 mod name;
 mod namespace;
 mod process;
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 pub use blind_spot::{BlindSpot, Source};
 pub use census::{Census, Flow};
+pub use inode_map::InodeMap;
 pub use name::{Name, Tally};
 pub use namespace::{Closes, Namespace, NamespaceId, PortSettings, Reuse};
 pub use process::{
@@ -28,7 +30,8 @@ pub struct Sample {
     pub processes: Vec<Process>,
     /// Those that hold a selected process.
     pub namespaces: Vec<Namespace>,
-    pub closes: Vec<Closes>,
+    /// `None` where we are not listening for them.
+    pub closes: Option<Vec<Closes>>,
     pub blind_spots: Vec<BlindSpot>,
     pub deferred: Deferred,
 }

@@ -16,6 +16,8 @@ pub struct Namespace {
     pub name: Name,
     /// The monotonic time of the dump, which is older than the sample where a quiet namespace was skipped.
     pub dumped_at: f64,
+    /// The dump left out `tcp_info` to save time, so its sockets' activity is carried over from the sample before.
+    pub ages_skipped: bool,
     pub settings: Option<PortSettings>,
     /// False where sockets that are bound, but neither listening nor connected, could not be listed.
     pub bound_sockets_seen: bool,

@@ -82,9 +82,10 @@ impl Metric {
             Self::OmittedSubjects => {
                 (&["subject"], "Services, destinations, pools, listeners and findings past the series cap.")
             }
-            Self::DeferredSubjects => {
-                (&["subject"], "Processes and namespaces whose detail is from an earlier sample, to save CPU.")
-            }
+            Self::DeferredSubjects => (
+                &["subject"],
+                "Processes, namespaces and namespaces' socket ages taken from an earlier sample, to save CPU.",
+            ),
             Self::SamplesTotal => (&[], "Finished samples."),
             Self::SampleDurationSeconds => (&[], "How long the last sample took."),
             Self::SampleTimestampSeconds => (&[], "When the last finished sample began, in Unix time."),

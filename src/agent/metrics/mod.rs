@@ -48,7 +48,9 @@ pub fn of(case: Case, findings: &[Finding], vitals: Vitals, storage_fails: bool)
     }
     metrics.add(Metric::DeferredSubjects, &["processes"], sample.deferred.processes);
     metrics.add(Metric::DeferredSubjects, &["namespaces"], sample.deferred.namespaces);
-    for failure in &case.past.failures {
+    let without_ages = sample.namespaces.iter().filter(|namespace| namespace.ages_skipped).count();
+    metrics.add(Metric::DeferredSubjects, &["socket_ages"], without_ages as f64);
+    for failure in case.past.failures.iter().filter(|_| sample.closes.is_some()) {
         let netns = sample
             .namespace(failure.netns)
             .filter(|_| failure.address.is_some())

@@ -1,0 +1,49 @@
+//! An order service with a classic leak, beside the broker that it calls. It uses loopback only, and stops by itself.
+//!
+//! When the broker rejects an order, the service parks the call for a retry that never comes. The connection stays
+//! open with the rest of the response unread, and ends up in CLOSE_WAIT.
+
+use std::{
+    io::{self, Read, Write},
+    net::{SocketAddr, TcpListener, TcpStream},
+    thread,
+    time::Duration,
+};
+
+const ORDERS: u32 = 4500;
+const PAUSE: Duration = Duration::from_millis(50);
+
+fn main() -> io::Result<()> {
+    let broker = TcpListener::bind("127.0.0.1:0")?;
+    let address = broker.local_addr()?;
+    thread::spawn(move || broker.incoming().flatten().zip(0..).for_each(|(call, number)| drop(answer(call, number))));
+
+    println!("Leaking for the next four minutes. In 35 seconds, run this in another terminal:\n");
+    println!("    cargo run --release -- diagnose --pid {}\n", std::process::id());
+    let mut to_retry = Vec::new();
+    for _ in 0..ORDERS {
+        to_retry.extend(place_order(address)?);
+        thread::sleep(PAUSE);
+    }
+    Ok(())
+}
+
+/// Returns the call if it was rejected.
+fn place_order(broker: SocketAddr) -> io::Result<Option<TcpStream>> {
+    let mut call = TcpStream::connect(broker)?;
+    call.write_all(b"POST /orders HTTP/1.0\r\n\r\n")?;
+    let mut status = [0; 12];
+    call.read_exact(&mut status)?;
+    if status.ends_with(b"503") {
+        return Ok(Some(call));
+    }
+    io::copy(&mut call, &mut io::sink())?;
+    Ok(None)
+}
+
+/// Rejects every fifth order.
+fn answer(mut call: TcpStream, number: u32) -> io::Result<()> {
+    call.read_exact(&mut [0; b"POST /orders HTTP/1.0\r\n\r\n".len()])?;
+    let status = if number.is_multiple_of(5) { "503 Service Unavailable" } else { "200 OK" };
+    call.write_all(format!("HTTP/1.0 {status}\r\n\r\n{}", "details ".repeat(40)).as_bytes())
+}

@@ -1,0 +1,222 @@
+//! What `serve` adds to one look: trends, usual behaviour, failures as they happen, and caches that heal.
+
+use std::{
+    collections::VecDeque,
+    fs::{self, File},
+    io::{self, IoSlice, IoSliceMut, Read, Write},
+    os::{fd::AsRawFd, unix::net::UnixStream},
+    path::Path,
+};
+
+use nix::sys::socket::{ControlMessage, MsgFlags, recvmsg, sendmsg};
+
+use crate::stage::{net::*, product::*, *};
+
+crate::tests![
+    a_staircase_is_found_lent_and_cleared,
+    a_sawtooth_is_no_leak_until_its_peaks_near_the_limit,
+    rising_load_that_turns_over_is_no_leak,
+    a_finding_near_its_threshold_does_not_flap,
+    failed_connects_are_counted_unless_switched_off,
+    long_polling_is_usual_and_a_slowdown_is_not,
+    retries_against_a_failing_destination,
+    dead_sockets_keep_their_peer,
+    numbers_reused_at_a_constant_count_heal,
+    sockets_handed_to_another_process_heal,
+    over_budget_the_counts_go_on,
+];
+
+/// Runs `then` in the background once the test has created the file `cue`.
+fn on_cue(cue: &'static str, then: impl FnOnce() + Send + 'static) {
+    background(move || {
+        while !Path::new(cue).exists() {
+            pause(20);
+        }
+        then();
+    });
+}
+
+fn give(cue: &str) {
+    fs::write(cue, "").unwrap();
+}
+
+fn a_staircase_is_found_lent_and_cleared() {
+    let _agent = Agent::start("--time-scale 300");
+    let pid = orders(|| leak(1500, || many(if Path::new("fixed").exists() { 0 } else { 20 }, numbered_file)));
+    let scrape = until_metric("finding verdict=fd_leak cause=files service=orders", |level| level.is_some());
+    assert_eq!(scrape.get("fd_trend service=orders shape=staircase"), Some(1.0), "{scrape:?}");
+    assert!(scrape.get("fd_exhaustion_seconds service=orders").is_some());
+
+    let report = diagnose(&format!("--watch 0s --pid {pid} --socket agent.sock"));
+    assert_eq!(report.evidence("fd_leak/files", "staircase")["step_fds"], 20.0);
+    assert_eq!(diagnose(&format!("--watch 0s --pid {pid} --socket agent.sock --no-agent")).0["status"], "ok");
+
+    give("fixed");
+    until_metric("finding verdict=fd_leak", |level| level.is_none());
+    let lines = |start: &str| log().lines().filter(|line| line.starts_with(start)).count();
+    assert_eq!((lines("started warning fd_leak/files"), lines("ended fd_leak/files")), (1, 1), "{}", log());
+    end(pid);
+    until(product::scrape, |scrape| !scrape.text.contains("orders"));
+}
+
+fn a_sawtooth_is_no_leak_until_its_peaks_near_the_limit() {
+    let _agent = Agent::start("--time-scale 200");
+    let mut garbage = Vec::new();
+    orders(|| {
+        on_cue("lower", || soft_limit(140));
+        every(50, move || if garbage.len() < 120 { garbage.extend(many(4, numbered_file)) } else { garbage.clear() });
+    });
+    let scrape = for_samples(120, |scrape| assert_eq!(scrape.get("finding"), None, "{scrape:?}"));
+    assert_eq!(scrape.get("fd_trend service=orders shape=sawtooth"), Some(1.0));
+    give("lower");
+    until_metric("finding verdict=fd_limit cause=load", |level| level.is_some());
+    for_samples(60, |scrape| {
+        assert!(
+            scrape.get("verdict verdict=fd_limit") > Some(0.0) && scrape.get("verdict verdict=fd_leak") == Some(0.0)
+        )
+    });
+}
+
+fn rising_load_that_turns_over_is_no_leak() {
+    let _agent = Agent::start("--time-scale 300");
+    let (mut uploads, mut level) = (VecDeque::new(), 0);
+    orders(|| {
+        every(100, move || {
+            level += 2;
+            uploads.drain(..uploads.len() / 4);
+            uploads.extend(many(level - uploads.len(), numbered_file));
+        })
+    });
+    for_samples(130, |scrape| assert_eq!(scrape.get("finding"), None, "{scrape:?}"));
+}
+
+fn a_finding_near_its_threshold_does_not_flap() {
+    let _agent = Agent::start("");
+    orders(|| {
+        soft_limit(200);
+        let base = many(150, numbered_file);
+        every(5000, move || drop((&base, many(15, numbered_file), pause(1000))));
+    });
+    until_metric("finding verdict=fd_limit", |level| level.is_some());
+    for_samples(80, |scrape| assert_eq!(scrape.get("finding verdict=fd_limit"), Some(1.0)));
+}
+
+fn failed_connects_are_counted_unless_switched_off() {
+    few_ports();
+    broker(BROKER, answers);
+    let agent = Agent::start("");
+    let held = many(600, || dial(BROKER).unwrap());
+    until_metric("port_exhaustion_failures_total address=127.0.0.7", |count| count == Some(0.0));
+    for address in [BROKER, "[::ffff:127.0.0.7]:7001"].repeat(12) {
+        assert_eq!(dial(address).unwrap_err().kind(), io::ErrorKind::AddrNotAvailable);
+        assert_eq!(dial("127.0.0.7:1").unwrap_err().kind(), io::ErrorKind::ConnectionRefused);
+    }
+    until_metric("port_exhaustion_failures_total", |count| count >= Some(24.0));
+    assert_eq!(for_samples(5, |_| ()).get("port_exhaustion_failures_total netns=host address=127.0.0.7"), Some(24.0));
+
+    agent.stop(nix::sys::signal::SIGTERM);
+    let _agent = Agent::start("--failure-events false");
+    dial(BROKER).unwrap_err();
+    assert_eq!(for_samples(5, |_| ()).get("port_exhaustion_failures_total"), None);
+    drop(held);
+}
+
+fn callers(address: &'static str) {
+    for connection in many(20, || dial(address).unwrap()) {
+        every(50, move || exchange(&connection).unwrap());
+    }
+}
+
+fn long_polling_is_usual_and_a_slowdown_is_not() {
+    const POLLED: &str = "127.0.0.8:7001";
+    broker(POLLED, answers_after(3500));
+    broker(BROKER, |mut connection| {
+        while connection.read(&mut [0; 64])? > 0 && !Path::new("slow").exists() {
+            connection.write_all(b"done")?;
+        }
+        hangs(connection)
+    });
+    orders(|| (callers(POLLED), callers(BROKER)));
+    let _agent = Agent::start(QUICK);
+    for_samples(110, |scrape| assert_eq!(scrape.get("finding"), None, "{scrape:?}"));
+    give("slow");
+    let scrape = until_metric(&format!("finding cause=slow destination={BROKER}"), |level| level.is_some());
+    assert_eq!(scrape.get(&format!("finding destination={POLLED}")), None);
+}
+
+fn retries_against_a_failing_destination() {
+    let broker = broker(BROKER, answers_after(200));
+    orders(|| every(10, || drop(ask(BROKER))));
+    let _agent = Agent::start("");
+    for_samples(70, |scrape| assert_eq!(scrape.get("finding"), None, "{scrape:?}"));
+    end(broker);
+    until_metric(&format!("finding cause=retry_storm service=orders destination={BROKER}"), |level| level.is_some());
+}
+
+fn dead_sockets_keep_their_peer() {
+    broker(BROKER, resets);
+    let _agent = Agent::start("");
+    orders(|| leak(10, || ask(BROKER)));
+    until_metric(&format!("finding cause=dead_sockets destination={BROKER}"), |level| level.is_some());
+}
+
+fn numbers_reused_at_a_constant_count_heal() {
+    let _agent = Agent::start("");
+    for (name, count) in [("small", 40), ("large", 1500)] {
+        spawn(name, || {
+            let mut files: Vec<std::os::fd::OwnedFd> = many(count, || numbered_file().into());
+            on_cue("swap", move || {
+                files.iter_mut().for_each(|file| rustix::io::dup2(File::open(".").unwrap(), file).unwrap());
+                std::mem::forget(files);
+            });
+        });
+        until_metric(&format!("process_fds service={name} kind=file"), |files| files >= Some(count as f64));
+    }
+    give("swap");
+    until_metric("process_fds service=small kind=directory", |count| count == Some(40.0));
+    until_metric("process_fds service=large kind=directory", |count| count == Some(1500.0));
+}
+
+fn sockets_handed_to_another_process_heal() {
+    broker(BROKER, answers);
+    let (giver, taker) = UnixStream::pair().unwrap();
+    spawn("taker", || {
+        let taker = taker.try_clone().unwrap();
+        every(0, move || {
+            drop(recvmsg::<()>(
+                taker.as_raw_fd(),
+                &mut [IoSliceMut::new(&mut [0])],
+                Some(&mut [0; 64]),
+                MsgFlags::empty(),
+            ))
+        });
+    });
+    spawn("giver", || {
+        let (giver, sockets) = (giver.try_clone().unwrap(), many(1200, || dial(BROKER).unwrap()));
+        on_cue("hand over", move || {
+            for socket in sockets {
+                let rights = [ControlMessage::ScmRights(&[socket.as_raw_fd()])];
+                sendmsg::<()>(giver.as_raw_fd(), &[IoSlice::new(b"!")], &rights, MsgFlags::empty(), None).unwrap();
+                // A file takes each number, so that the giver's count stays the same.
+                drop(socket);
+                std::mem::forget(numbered_file());
+            }
+        });
+    });
+    let _agent = Agent::start("");
+    until_metric("tcp_connections service=giver", |count| count == Some(1200.0));
+    give("hand over");
+    until(scrape, |scrape| {
+        (scrape.get("tcp_connections service=taker"), scrape.get("process_fds service=giver kind=tcp"))
+            == (Some(1200.0), None)
+    });
+}
+
+fn over_budget_the_counts_go_on() {
+    let _agent = Agent::start("--cpu-budget 0s");
+    orders(|| (soft_limit(3000), many(500, numbered_file)));
+    let scrape = until_metric("process_open_fds service=orders", |count| count > Some(500.0));
+    assert_eq!(scrape.get("process_max_fds service=orders"), Some(3000.0));
+    assert_eq!(scrape.get("process_fds service=orders"), scrape.get("process_open_fds service=orders"));
+    assert!(scrape.get("deferred_subjects subject=processes") > Some(0.0));
+}

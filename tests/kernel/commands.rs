@@ -1,0 +1,128 @@
+//! The command line: errors, settings, widths and the commands that need no fault.
+
+use std::{fs, process::Stdio};
+
+use crate::stage::{net::*, product::*, *};
+
+crate::tests![
+    each_mistake_gets_one_line_and_exit_3,
+    flags_beat_the_environment_which_beats_the_file,
+    names_thresholds_and_mutes,
+    text_fits_a_narrow_terminal_without_colour,
+    an_error_with_no_present_cause_says_where_to_look,
+    trend_reads_standard_input_and_forecasts,
+    explain_and_a_closed_pipe,
+];
+
+fn each_mistake_gets_one_line_and_exit_3() {
+    fs::write("bad.toml", "[agent]\ninterval = \"1ms\"\n").unwrap();
+    fs::File::create("huge").unwrap().set_len(1 << 30).unwrap();
+    let _taken = listen(AGENT, 1);
+    for (arguments, cause) in [
+        ("diagnose --pid 4000000", "no running process has PID 4000000"),
+        ("diagnose --name nobody", "no process or service is named \"nobody\""),
+        ("diagnose --port 81", "TCP port 81"),
+        ("diagnose --watch soon", "expected a duration"),
+        ("diagnose --watch -1s", "expected a duration"),
+        ("diagnose --format xml", "possible values: text, json"),
+        ("diagnose --error 'password hunter2 rejected'", "no descriptor or port ceiling"),
+        ("diagnose --from bad.toml", "not a sockwatch capture"),
+        ("diagnose --from huge", "at most 64.0 MiB"),
+        ("diagnose --watch 0s --save /dev/null", "not a regular file"),
+        ("trend huge", "over the limit of 128.0 MiB"),
+        ("serve --check --config bad.toml", "line 2 (interval): expected an interval from 100ms"),
+        ("serve", "cannot listen on 127.0.0.1:10094"),
+        ("explain fd_leak/everything", "there is no finding"),
+        ("top", "needs a terminal"),
+    ] {
+        let ran = run(&mut sockwatch(arguments));
+        assert!(
+            ran.code == 3 && ran.err.lines().count() == 1 && ran.err.contains(cause),
+            "{arguments}: {} {}",
+            ran.code,
+            ran.err
+        );
+        assert!(!ran.err.contains("hunter2"));
+    }
+    assert_eq!([run(&mut sockwatch("--nonsense")).code, run(&mut sockwatch("--help")).code], [3, 0]);
+}
+
+fn flags_beat_the_environment_which_beats_the_file() {
+    fs::write("settings.toml", "[agent]\ninterval = \"7s\"\n").unwrap();
+    let check = |flags: &str, environment: Option<&str>| {
+        run(sockwatch(&format!("serve --check --config settings.toml {flags}"))
+            .envs(environment.map(|value| ("SOCKWATCH_INTERVAL", value))))
+        .out
+    };
+    assert!(check("", None).contains("every 7s"));
+    assert!(check("", Some("8s")).contains("every 8s"));
+    assert!(check("--interval 9s", Some("8s")).contains("every 9s"));
+}
+
+fn names_thresholds_and_mutes() {
+    broker(BROKER, hangs);
+    orders(|| many(20, || send(BROKER)));
+    let settings = format!(
+        "[services.shop]\nmatch = [\"orders\"]\nthresholds.slow_after = \"1s\"\n[thresholds]\nslow_after = \"1h\"\n[destinations]\n\"{BROKER}\" = \"payment-api\"\n"
+    );
+    fs::write("named.toml", &settings).unwrap();
+    let report =
+        until(|| diagnose("--watch 0s --name shop --config named.toml"), |report| report.raised() == ["upstream/slow"]);
+    let finding = report.finding("upstream/slow");
+    assert_eq!(
+        [&finding["service"], &finding["destination"], &finding["destination_name"]],
+        ["shop", BROKER, "payment-api"]
+    );
+
+    fs::write("muted.toml", settings + "[[mute]]\nfinding = \"upstream\"\ndestination = \"payment-api\"\n").unwrap();
+    let report = diagnose("--watch 0s --config muted.toml");
+    assert!(report.0["status"] == "ok" && report.finding("upstream/slow")["muted"] == true, "{report:?}");
+}
+
+fn text_fits_a_narrow_terminal_without_colour() {
+    broker(BROKER, rejects);
+    let pid = orders(|| many(30, || send(BROKER)));
+    expect(pid, &["fd_leak/close_wait"]);
+    for columns in [40, 60, 80] {
+        let text = run(sockwatch(&format!("diagnose {QUICK} --watch 0s"))
+            .env("COLUMNS", columns.to_string())
+            .env("NO_COLOR", "1"))
+        .out;
+        assert!(text.starts_with("CRITICAL  orders") && !text.contains('\x1b'), "{text}");
+        assert!(text.lines().all(|line| line.chars().count() <= columns), "{text}");
+    }
+}
+
+fn an_error_with_no_present_cause_says_where_to_look() {
+    let report = diagnose("--watch 0s --error 'java.net.BindException: Cannot assign requested address'");
+    let codes = |key: &str| {
+        report.0["error"][key].as_array().unwrap().iter().map(|note| note["code"].as_str().unwrap()).collect::<Vec<_>>()
+    };
+    assert_eq!(codes("ruled_out"), ["tcp_ports"]);
+    assert!(["no_ipv6_source", "nat_gateway", "captures"].iter().all(|code| codes("look_next").contains(code)));
+}
+
+fn trend_reads_standard_input_and_forecasts() {
+    let rows: String =
+        (0..600).map(|minute| format!("{},{},300\n", 1_790_000_000 + minute * 60, 100 + minute / 60 * 50)).collect();
+    fs::write("history.csv", format!("Time,orders,billing\n{rows}")).unwrap();
+    let judge = |limit: u32| {
+        Report::of(sockwatch(&format!("trend --limit {limit}")).stdin(fs::File::open("history.csv").unwrap()))
+    };
+    let report = judge(1050);
+    let [leaky, level] = report.list("series") else { panic!("{report:?}") };
+    assert_eq!(
+        (&leaky["leak"], &leaky["shape"], &leaky["exhaustion_seconds"]),
+        (&true.into(), &"staircase".into(), &36_000.0.into())
+    );
+    assert_eq!((&level["leak"], &level["shape"]), (&false.into(), &"flat".into()));
+    assert_eq!([&report.0["status"], &judge(590).0["status"]], ["warning", "critical"]);
+}
+
+fn explain_and_a_closed_pipe() {
+    assert!(run(&mut sockwatch("explain fd_leak/directories")).out.contains("Files.list"));
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let ran = run(sockwatch("explain --all").stdout(Stdio::from(writer)));
+    assert_eq!((ran.code, ran.err.as_str()), (0, ""));
+}

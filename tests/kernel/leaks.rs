@@ -1,0 +1,238 @@
+//! Each kind of leak gets its verdict, and its healthy look-alike gets none.
+
+use std::{
+    collections::VecDeque,
+    fs::{self, File},
+    io::{self, Read, Write},
+    net::{Shutdown, UdpSocket},
+    os::unix::net::{UnixListener, UnixStream},
+};
+
+use nix::sys::{
+    epoll::{Epoll, EpollCreateFlags},
+    eventfd::EventFd,
+};
+use socket2::SockRef;
+
+use crate::stage::{net::*, product::*, *};
+
+crate::tests![
+    unread_responses_are_dated_in_one_look,
+    a_small_pool_stuck_on_unread_responses_is_an_outage,
+    unread_responses_on_open_connections_are_a_leak_too,
+    an_idle_pool_left_with_close_alerts_is_healthy,
+    a_client_for_each_request_over_ipv6,
+    one_idle_connection_to_each_of_many_hosts,
+    connections_that_expire_are_healthy,
+    pools_busy_or_idle_are_healthy,
+    accepted_connections_that_are_never_closed,
+    silent_clients_without_keepalive,
+    silent_clients_under_keepalive_are_healthy,
+    half_closed_connections,
+    reset_sockets_name_their_former_peer,
+    churn_leaves_no_dead_sockets,
+    directory_handles,
+    one_file_many_times,
+    deleted_files_give_their_bytes,
+    pipes_and_event_loops,
+    unix_sockets_say_where_they_point,
+    udp_sockets_say_where_they_point,
+    a_store_with_many_files_is_healthy,
+    a_leak_at_the_limit_is_one_incident,
+];
+
+fn unread_responses_are_dated_in_one_look() {
+    broker(BROKER, rejects);
+    let pid = orders(|| leak(25, || send("[::ffff:127.0.0.7]:7001")));
+    let started = std::time::Instant::now();
+    pause(5000);
+    let before = started.elapsed().as_secs_f64();
+    let report = diagnose(&format!("{QUICK} --watch 0s --pid {pid}"));
+    let finding = report.finding("fd_leak/close_wait");
+    assert_eq!((&finding["destination"], &finding["pid"]), (&BROKER.into(), &pid.into()));
+    let figure = |key: &str| finding["forecast"][key].as_f64().unwrap();
+    assert!((before - 1.0..started.elapsed().as_secs_f64() + 1.0).contains(&figure("began_seconds_ago")), "{finding}");
+    assert!(
+        (figure("growth_per_second") * figure("began_seconds_ago") / figure("used") - 1.0).abs() < 0.3,
+        "{finding}"
+    );
+    assert!(
+        (figure("exhaustion_seconds") * figure("growth_per_second") - figure("limit") + figure("used")).abs() < 1.0
+    );
+}
+
+fn a_small_pool_stuck_on_unread_responses_is_an_outage() {
+    broker(BROKER, rejects);
+    let pid = orders(|| many(50, || send(BROKER)));
+    assert_eq!(expect(pid, &["fd_leak/close_wait"]).0["status"], "critical");
+}
+
+fn unread_responses_on_open_connections_are_a_leak_too() {
+    broker(BROKER, answers);
+    expect(orders(|| many(50, || send(BROKER))), &["fd_leak/idle_connections"]);
+}
+
+fn an_idle_pool_left_with_close_alerts_is_healthy() {
+    broker(BROKER, |mut connection| {
+        connection.read_exact(&mut [0; 5])?;
+        connection.write_all(b"done")?;
+        pause(1500);
+        connection.write_all(&[21; 24])
+    });
+    expect_nothing(orders(|| many(100, || ask(BROKER))));
+}
+
+fn a_client_for_each_request_over_ipv6() {
+    broker("[::1]:7001", answers);
+    let report = expect(orders(|| leak(40, || ask("[::1]:7001"))), &["fd_leak/idle_connections"]);
+    assert_eq!(report.finding("fd_leak/idle_connections")["destination"], "[::1]:7001");
+}
+
+fn one_idle_connection_to_each_of_many_hosts() {
+    broker("0.0.0.0:7001", answers);
+    let mut hosts = (0..).map(|n| format!("127.1.{}.{}:7001", n / 200, n % 200 + 1));
+    let report = expect(orders(|| leak(30, move || ask(&hosts.next().unwrap()))), &["fd_leak/idle_connections"]);
+    assert!(report.finding("fd_leak/idle_connections")["destination"].is_null());
+}
+
+fn connections_that_expire_are_healthy() {
+    broker(BROKER, answers);
+    let mut recent = VecDeque::new();
+    expect_nothing(orders(|| {
+        every(10, move || {
+            recent.push_back((std::time::Instant::now(), ask(BROKER)));
+            recent.retain(|(opened, _)| opened.elapsed().as_millis() < 2000);
+        })
+    }));
+}
+
+fn pools_busy_or_idle_are_healthy() {
+    broker("0.0.0.0:7001", answers);
+    expect_nothing(orders(|| {
+        let busy = many(150, || dial("127.0.0.8:7001").unwrap());
+        every(200, move || busy.iter().for_each(|connection| exchange(connection).unwrap()));
+        many(200, || ask(BROKER))
+    }));
+}
+
+fn accepted_connections_that_are_never_closed() {
+    let pid = orders(|| serve(FRONT, |connection| answers(connection.try_clone()?).and_then(|()| hangs(connection))));
+    spawn("browser", || drop(many(60, || ask(FRONT))));
+    let report = expect(pid, &["fd_leak/close_wait"]);
+    assert_eq!(report.finding("fd_leak/close_wait")["listener"], FRONT);
+}
+
+fn silent_clients_without_keepalive() {
+    let pid = orders(|| serve(FRONT, answers));
+    spawn("browser", || leak(40, || ask(FRONT)));
+    assert_eq!(expect(pid, &["fd_leak/idle_connections"]).finding("fd_leak/idle_connections")["listener"], FRONT);
+}
+
+fn silent_clients_under_keepalive_are_healthy() {
+    let pid = orders(|| {
+        serve(FRONT, |connection| SockRef::from(&connection).set_keepalive(true).and_then(|()| answers(connection)))
+    });
+    spawn("browser", || leak(20, || ask(FRONT)));
+    expect_nothing(pid);
+}
+
+fn half_closed_connections() {
+    broker(BROKER, hangs);
+    let pid = orders(|| leak(40, || dial(BROKER).inspect(|connection| connection.shutdown(Shutdown::Write).unwrap())));
+    expect(pid, &["fd_leak/half_closed"]);
+}
+
+fn reset_sockets_name_their_former_peer() {
+    broker(BROKER, resets);
+    let pid = orders(|| many(300, || ask(BROKER)));
+    let report =
+        until(|| diagnose(&format!("--watch 0s --pid {pid}")), |report| report.raised() == ["fd_leak/dead_sockets"]);
+    assert_eq!(report.finding("fd_leak/dead_sockets")["destination"], BROKER);
+    assert_eq!(report.list("processes")[0]["fds_by_kind"]["tcp"], 300);
+}
+
+fn churn_leaves_no_dead_sockets() {
+    broker(BROKER, rejects);
+    expect_nothing(orders(|| every(20, || drop(many(250, || ask(BROKER))))));
+}
+
+fn directory_handles() {
+    let open = |number: usize| {
+        let path = format!("inbox/{number}");
+        fs::create_dir_all(&path).and_then(|()| File::open(path))
+    };
+    let report = expect(orders(|| (0..500).map(open).collect::<Vec<_>>()), &["fd_leak/directories"]);
+    let pattern = format!("{}/inbox/*", std::env::current_dir().unwrap().display());
+    assert!(report.evidence("fd_leak/directories", "descriptors")["text"].as_str().unwrap().ends_with(&pattern));
+}
+
+fn one_file_many_times() {
+    fs::write("tls2.pem", "").unwrap();
+    let report = expect(orders(|| leak(20, || File::open("tls2.pem"))), &["fd_leak/same_file"]);
+    assert!(report.finding("fd_leak/same_file")["summary"].as_str().unwrap().contains("/tls2.pem"));
+}
+
+fn deleted_files_give_their_bytes() {
+    let rotate = || {
+        let mut log = File::create("app.log").unwrap();
+        log.write_all(&[0; 1000]).and_then(|()| fs::remove_file("app.log")).map(|()| log)
+    };
+    let report = expect(orders(|| many(450, rotate)), &["fd_leak/deleted_files"]);
+    assert_eq!(report.evidence("fd_leak/deleted_files", "descriptors")["pinned_bytes"], 450_000);
+}
+
+fn pipes_and_event_loops() {
+    expect(spawn("piper", || leak(20, || io::pipe().map(|(reader, _)| reader))), &["fd_leak/pipes"]);
+    let selector = || (Epoll::new(EpollCreateFlags::empty()), EventFd::new());
+    let pid = orders(|| {
+        leak(30, move || {
+            std::thread::Builder::new().name("selector-17".into()).spawn(move || (selector(), pause(600_000)))
+        })
+    });
+    let report = expect(pid, &["fd_leak/event_loops"]);
+    assert!(
+        report.evidence("fd_leak/event_loops", "matching_threads")["text"].as_str().unwrap().ends_with("selector-*")
+    );
+    expect_nothing(spawn("netty", || many(128, selector)));
+}
+
+fn unix_sockets_say_where_they_point() {
+    let daemon = spawn("daemon", || {
+        let listener = UnixListener::bind("daemon.sock").unwrap();
+        leak(0, move || listener.accept());
+    });
+    let report = expect(orders(|| many(900, || UnixStream::connect("daemon.sock"))), &["fd_leak/unix_sockets"]);
+    assert!(report.finding("fd_leak/unix_sockets")["summary"].as_str().unwrap().contains("daemon.sock"));
+    expect_nothing(daemon);
+}
+
+fn udp_sockets_say_where_they_point() {
+    let client = || UdpSocket::bind("0.0.0.0:0").inspect(|socket| socket.connect("127.0.0.1:8125").unwrap());
+    let report = expect(orders(|| leak(20, client)), &["fd_leak/udp_sockets"]);
+    assert!(report.finding("fd_leak/udp_sockets")["summary"].as_str().unwrap().contains("127.0.0.1:8125"));
+}
+
+fn a_store_with_many_files_is_healthy() {
+    expect_nothing(orders(|| {
+        let mut segments = VecDeque::from(many(2500, numbered_file));
+        every(50, move || {
+            segments.pop_front();
+            segments.push_back(numbered_file());
+        });
+    }));
+}
+
+fn a_leak_at_the_limit_is_one_incident() {
+    broker(BROKER, rejects);
+    let pid = orders(|| {
+        soft_limit(200);
+        serve("127.0.0.1:8080", answers);
+        leak(5, || send(BROKER));
+    });
+    expect(pid, &["fd_leak/close_wait", "fd_limit/leak"]);
+    sysctl("net.core.somaxconn", "4096");
+    spawn("browser", || many(2100, || dial_without_waiting(FRONT)));
+    let report = expect(pid, &["fd_leak/close_wait", "fd_limit/leak", "overload/accept_queue"]);
+    assert!(report.list("findings").iter().all(|finding| finding["incident"] == 1));
+    assert_eq!(report.finding("overload/accept_queue")["caused_by"], "fd_limit/leak");
+}

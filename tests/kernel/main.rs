@@ -1,0 +1,19 @@
+//! The real binary against the real kernel.
+
+#[path = "../stage/mod.rs"]
+mod stage;
+
+mod agent;
+mod commands;
+mod containers;
+mod leaks;
+mod load;
+mod ports;
+mod processes;
+mod resilience;
+mod stored;
+
+fn main() {
+    let diagnose = [leaks::TESTS, load::TESTS, ports::TESTS, processes::TESTS, containers::TESTS, commands::TESTS];
+    stage::sandbox::main(&[&diagnose[..], &[agent::TESTS, resilience::TESTS, stored::TESTS]].concat(), 6);
+}
