@@ -233,6 +233,13 @@ impl TcpSocket {
         unread > 0 && (self.never_read() || !CLOSE_ALERT_BYTES.contains(&unread))
     }
 
+    /// The peer closed as soon as it had answered, rather than after an idle timeout.
+    pub fn was_closed_with_its_answer(&self) -> bool {
+        const AT_ONCE_MS: u32 = 500;
+        let is_prompt = |ages: Activity| ages.segments_in > 0 && ages.received_ms.abs_diff(ages.acked_ms) <= AT_ONCE_MS;
+        self.state == TcpState::CloseWait && self.activity.is_some_and(is_prompt)
+    }
+
     /// Seconds for which an outbound request has gone unanswered.
     pub fn wait(&self) -> Option<f64> {
         let waiting = self.state == TcpState::Established && self.role == Role::Outbound && self.recv_queue == 0;

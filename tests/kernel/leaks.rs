@@ -21,6 +21,8 @@ crate::tests![
     a_small_pool_stuck_on_unread_responses_is_an_outage,
     unread_responses_on_open_connections_are_a_leak_too,
     an_idle_pool_left_with_close_alerts_is_healthy,
+    buffered_responses_that_are_never_closed,
+    a_pool_that_the_server_times_out_one_by_one_is_healthy,
     a_client_for_each_request_over_ipv6,
     one_idle_connection_to_each_of_many_hosts,
     connections_that_expire_are_healthy,
@@ -80,6 +82,20 @@ fn an_idle_pool_left_with_close_alerts_is_healthy() {
         connection.write_all(&[21; 24])
     });
     expect_nothing(orders(|| many(100, || ask(BROKER))));
+}
+
+fn buffered_responses_that_are_never_closed() {
+    broker(BROKER, rejects);
+    let pid = orders(|| many(40, || (ask(BROKER), pause(100))));
+    until(|| expect(pid, &["fd_leak/close_wait"]), |report| report.0["status"] == "critical");
+}
+
+fn a_pool_that_the_server_times_out_one_by_one_is_healthy() {
+    broker(BROKER, |connection| {
+        connection.set_read_timeout(Some(std::time::Duration::from_secs(1)))?;
+        answers(connection)
+    });
+    expect_nothing(orders(|| many(40, || (ask(BROKER), pause(100)))));
 }
 
 fn a_client_for_each_request_over_ipv6() {

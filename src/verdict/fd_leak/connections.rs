@@ -168,6 +168,8 @@ impl<'a> Pile<'a> {
         let mut leak = Leak::new(self.class, self.peer, self.what(), self.sockets.len() as u32, confidence);
         self.describe(&mut leak, stale.len(), threshold, unread.len());
         leak.ages = arrivals.as_ref().map(|_| Chart::histogram(&ages, 24));
+        let is_passed_over = arrivals.as_ref().is_some_and(|arrivals| self.was_passed_over(&stale, arrivals));
+        let stuck = if is_passed_over { stale.len() } else { unread.len() };
         match (trend, arrivals) {
             (Some(trend), _) => leak.follow(trend),
             (None, Some(arrivals)) => self.date(&mut leak, &arrivals),
@@ -188,8 +190,7 @@ impl<'a> Pile<'a> {
             .filter(|flow| Some(flow.peer) == self.peer)
             .map(|flow| flow.sockets.len())
             .sum::<usize>();
-        leak.is_outage =
-            leak.pace.is_none() && !is_at_a_wall && unread.len() >= 2 * MIN_STALE && unread.len() == others;
+        leak.is_outage = leak.pace.is_none() && !is_at_a_wall && stuck >= 2 * MIN_STALE && stuck == others;
         Some(leak)
     }
 
@@ -237,6 +238,7 @@ impl<'a> Pile<'a> {
             && is_one_off
             && self.sockets.len() > USUAL_POOL
             && self.turnover().is_none_or(|it| it.released == 0 || it.net > 0))
+            || self.was_passed_over(stale, arrivals)
             || is_at_a_wall
             || (!arrivals.one_burst
                 && is_one_off
@@ -248,6 +250,16 @@ impl<'a> Pile<'a> {
         } else {
             (stale.len() > pools * LARGEST_POOL).then_some(Confidence::Low)
         }
+    }
+
+    /// A client may buffer a short response whole, which leaves nothing unread. But had these gone back to a pool,
+    /// each later call would have found the earlier ones closed and discarded them.
+    fn was_passed_over(&self, stale: &[&TcpSocket], arrivals: &Arrivals) -> bool {
+        let closed_at_once = stale.iter().filter(|socket| socket.was_closed_with_its_answer()).count();
+        self.peer.is_some()
+            && !self.is_inbound()
+            && arrivals.spread_out
+            && closed_at_once >= (2 * MIN_STALE).max(stale.len() / 2)
     }
 
     /// From /proc/PID/net there are only counts, queues, and the time for which we ourselves have seen a socket.
