@@ -3,10 +3,7 @@
 use anyhow::ensure;
 
 use super::common;
-use crate::{
-    report::explain,
-    verdict::{Cause, Status},
-};
+use crate::{report::explain, runbook, verdict::Status};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -30,13 +27,13 @@ enum Format {
 
 pub fn run(arguments: Arguments) -> anyhow::Result<Status> {
     let id = arguments.finding.map(|id| id.to_lowercase().replace('-', "_"));
-    let causes: Vec<_> =
-        Cause::all().filter(|cause| id.as_ref().is_none_or(|id| cause.is_called(id) || cause.name() == id)).collect();
-    ensure!(!causes.is_empty(), "there is no finding \"{}\"; `sockwatch explain` lists them", id.unwrap_or_default());
+    let is_wanted = |name: &str| id.as_ref().is_none_or(|id| name == id || name.split('/').any(|part| part == id));
+    let entries: Vec<_> = runbook::entries().filter(|(name, _)| is_wanted(name)).collect();
+    ensure!(!entries.is_empty(), "there is no finding \"{}\"; `sockwatch explain` lists them", id.unwrap_or_default());
     common::print(&match arguments.format {
-        Format::Text if id.is_none() && !arguments.all => explain::index(common::width()),
-        Format::Text => explain::text(&causes, common::width()),
-        Format::Markdown => explain::markdown(&causes),
+        Format::Text if id.is_none() && !arguments.all => explain::index(&entries, common::width()),
+        Format::Text => explain::text(&entries, common::width()),
+        Format::Markdown => explain::markdown(&entries),
     })?;
     Ok(Status::Ok)
 }

@@ -146,7 +146,8 @@ fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {
 pub fn parse_inet(payload: &[u8]) -> Option<(TcpSocket, Option<u32>)> {
     /// The crate drops `idiag_expires` for TIME_WAIT, where it is the only age there is.
     const EXPIRES_OFFSET: usize = 52;
-    const DROPS_OFFSET: usize = 8 * size_of::<u32>();
+    /// `SK_MEMINFO_DROPS`, the ninth 32-bit counter.
+    const DROPS_OFFSET: usize = 32;
 
     let header = InetResponseHeader::parse(payload).ok()?;
     let id = &header.socket_id;

@@ -7,12 +7,11 @@ use super::{
     outline::{Item, Row},
     text::Page,
 };
-use crate::{
-    runbook::{self, When},
-    verdict::Cause,
-};
+use crate::runbook::{Entry, When};
 
-fn rows(cause: Cause) -> [Row; 2] {
+type Entries = [(String, &'static Entry)];
+
+fn rows(entry: &'static Entry) -> [Row; 2] {
     let general = |template: &str| {
         let examples = [
             ("{pid}", "PID"),
@@ -27,7 +26,7 @@ fn rows(cause: Cause) -> [Row; 2] {
     };
     [("Now", When::Now), ("Fix", When::Fix)].map(|(label, when)| {
         let mut items = Vec::new();
-        for (_, advice) in runbook::entry(cause).advice().filter(|(_, advice)| advice.when == when) {
+        for (_, advice) in entry.advice().filter(|(_, advice)| advice.when == when) {
             let condition = advice.started_by.map_or(String::new(), |starter| format!("Under {starter}: "));
             items.push(Item::Advice(general(&format!("{condition}{}", advice.text))));
             items.extend(advice.command.as_deref().map(general).map(Item::Command));
@@ -39,41 +38,38 @@ fn rows(cause: Cause) -> [Row; 2] {
     })
 }
 
-pub fn text(causes: &[Cause], width: usize) -> String {
+pub fn text(entries: &Entries, width: usize) -> String {
     let mut page = Page::new(width);
-    for &cause in causes {
-        let entry = runbook::entry(cause);
-        page.paragraph("", &format!("{cause}: {}\n", entry.title), Style::new().bold());
+    for (id, entry) in entries {
+        page.paragraph("", &format!("{id}: {}\n", entry.title), Style::new().bold());
         page.row("Meaning", &[Item::Advice(entry.meaning.clone())]);
         page.row("But note", &[Item::Advice(entry.look_alike.clone())]);
-        rows(cause).iter().for_each(|row| page.row(row.label, &row.items));
+        rows(entry).iter().for_each(|row| page.row(row.label, &row.items));
         page.text.push('\n');
     }
     page.text
 }
 
-pub fn index(width: usize) -> String {
+pub fn index(entries: &Entries, width: usize) -> String {
     let mut page = Page::new(width);
-    Cause::all().for_each(|cause| {
-        page.paragraph(&format!("{:<37}", cause.to_string()), &runbook::entry(cause).title, Style::new())
-    });
+    for (id, entry) in entries {
+        page.paragraph(&format!("{id:<37}"), &entry.title, Style::new());
+    }
     page.text + "\nRead one with: sockwatch explain VERDICT[/CAUSE]\n"
 }
 
-pub fn markdown(causes: &[Cause]) -> String {
+pub fn markdown(entries: &Entries) -> String {
     let mut page = String::from(
         "# Runbook\n\n`sockwatch explain VERDICT/CAUSE` prints the same entries offline.\n\n| Finding | In short |\n|---|---|\n",
     );
-    for &cause in causes {
-        page +=
-            &format!("| [`{cause}`](#{}) | {} |\n", cause.to_string().replace('/', ""), runbook::entry(cause).title);
+    for (id, entry) in entries {
+        page += &format!("| [`{id}`](#{}) | {} |\n", id.replace('/', ""), entry.title);
     }
     page.push('\n');
-    for &cause in causes {
-        let entry = runbook::entry(cause);
+    for (id, entry) in entries {
         let (meaning, look_alike) = (markdown::with_code(&entry.meaning), markdown::with_code(&entry.look_alike));
-        page += &format!("## {cause}\n\n**{}.** {meaning}\n\n{look_alike}\n\n", entry.title);
-        page.extend(rows(cause).iter().map(markdown::row));
+        page += &format!("## {id}\n\n**{}.** {meaning}\n\n{look_alike}\n\n", entry.title);
+        page.extend(rows(entry).iter().map(markdown::row));
     }
     format!("{}\n", page.trim_end())
 }
@@ -84,7 +80,8 @@ mod tests {
 
     #[test]
     fn the_manual_holds_the_same_runbook() {
-        let is_current = markdown(&Cause::all().collect::<Vec<_>>()) == include_str!("../../docs/runbook.md");
+        let is_current =
+            markdown(&crate::runbook::entries().collect::<Vec<_>>()) == include_str!("../../docs/runbook.md");
         assert!(is_current, "run: sockwatch explain --all --format markdown > docs/runbook.md");
     }
 }

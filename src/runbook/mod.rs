@@ -78,6 +78,14 @@ pub fn entry(cause: Cause) -> &'static Entry {
     &RUNBOOK.entry[&cause.to_string()]
 }
 
+/// Every entry under its name: those of the findings, then those that the alerts about the agent point to.
+pub fn entries() -> impl Iterator<Item = (String, &'static Entry)> {
+    let about_the_agent = RUNBOOK.entry.iter().filter(|(id, _)| id.starts_with("agent/"));
+    Cause::all()
+        .map(|cause| (cause.to_string(), entry(cause)))
+        .chain(about_the_agent.map(|(id, entry)| (id.clone(), entry)))
+}
+
 impl Entry {
     pub fn advice(&'static self) -> impl Iterator<Item = (&'static str, &'static Advice)> {
         self.remedies.iter().map(|code| (code.as_str(), &RUNBOOK.remedy[code]))
@@ -154,7 +162,17 @@ mod tests {
                 );
             }
         }
-        assert_eq!(RUNBOOK.entry.len(), Cause::all().count());
+        assert_eq!(RUNBOOK.entry.len(), entries().count());
+    }
+
+    #[test]
+    fn every_alert_points_to_an_entry() {
+        let alerts = include_str!("../../dashboards/alerts.yml");
+        let named: Vec<_> = alerts.lines().filter_map(|line| line.split_once("runbook: sockwatch explain ")).collect();
+        assert!(named.len() > 4);
+        for (_, name) in named {
+            assert!(entries().any(|(id, _)| id == name || id.starts_with(&format!("{name}/"))), "{name}");
+        }
     }
 
     #[test]
