@@ -183,12 +183,8 @@ fn sockets_handed_to_another_process_heal() {
     spawn("taker", || {
         let taker = taker.try_clone().unwrap();
         every(0, move || {
-            drop(recvmsg::<()>(
-                taker.as_raw_fd(),
-                &mut [IoSliceMut::new(&mut [0])],
-                Some(&mut [0; 64]),
-                MsgFlags::empty(),
-            ))
+            recvmsg::<()>(taker.as_raw_fd(), &mut [IoSliceMut::new(&mut [0])], Some(&mut [0; 64]), MsgFlags::empty())
+                .unwrap();
         });
     });
     spawn("giver", || {

@@ -16,6 +16,7 @@ crate::tests![
     clients_that_leave,
     a_feed_that_is_not_read,
     the_hosts_open_files,
+    tcp_memory_and_conntrack,
     inotify_instances_give_emfile_at_a_low_count,
 ];
 
@@ -112,6 +113,28 @@ fn the_hosts_open_files() {
     let report = diagnose("--watch 0s --error ENFILE");
     assert_eq!((report.raised(), &report.0["status"]), (vec!["host_limit/file_max".to_owned()], &"critical".into()));
     assert_eq!(report.0["error"]["explained_by"][0], "host_limit/file_max");
+}
+
+fn tcp_memory_and_conntrack() {
+    // Neither file need exist in a private namespace, so the whole folder is a fixture.
+    let files = [
+        ("ipv4/tcp_mem", "500 800 1000"),
+        ("netfilter/nf_conntrack_count", "1990"),
+        ("netfilter/nf_conntrack_max", "2000"),
+    ];
+    for (name, value) in files {
+        let path = std::path::Path::new("net").join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).and_then(|()| std::fs::write(path, value)).unwrap();
+    }
+    cover("/proc/sys/net", "net");
+    // The counts are read through the reader's own /proc folder, so a shell sets them up and then becomes the reader.
+    std::fs::write("sockstat", "TCP: inuse 0 orphan 0 tw 0 alloc 0 mem 850\nUDP: inuse 0 mem 0\n").unwrap();
+    let script =
+        r#"mount --bind sockstat /proc/$$/net/sockstat && exec "$0" diagnose --config /dev/null --watch 0s "$@""#;
+    let report = Report::of(std::process::Command::new("sh").args(["-c", script, BINARY]));
+    assert_eq!(report.raised(), ["host_limit/conntrack", "host_limit/tcp_memory"]);
+    assert_eq!(report.finding("host_limit/conntrack")["severity"], "critical");
+    assert_eq!(report.evidence("host_limit/tcp_memory", "ceiling")["used"], 850);
 }
 
 fn inotify_instances_give_emfile_at_a_low_count() {

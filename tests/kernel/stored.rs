@@ -1,11 +1,12 @@
 //! Captures and agent state.
 
-use std::{fs, os::unix::fs::PermissionsExt};
+use std::{fs, io::Write, os::unix::fs::PermissionsExt};
 
 use nix::{
     mount::{MsFlags, mount},
     sys::signal::Signal,
 };
+use serde_json::Value;
 
 use crate::stage::{net::*, product::*, *};
 
@@ -16,6 +17,7 @@ crate::tests![
     unreadable_state_is_set_aside,
     a_full_or_read_only_disk_does_not_stop_the_metrics,
     version_1_files_still_open,
+    a_capture_with_absurd_figures_never_panics,
 ];
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
@@ -106,6 +108,47 @@ fn a_full_or_read_only_disk_does_not_stop_the_metrics() {
     );
 }
 
+fn unpack(stored: &[u8]) -> String {
+    let body = stored.splitn(2, |byte| *byte == b'\n').nth(1).unwrap();
+    std::io::read_to_string(flate2::read::GzDecoder::new(body)).unwrap()
+}
+
+fn a_capture_with_absurd_figures_never_panics() {
+    fn mangle(value: &mut Value, random: &mut fastrand::Rng, one_in: u32) {
+        match value {
+            Value::Array(items) if random.u32(..one_in * 4) == 0 => items.clear(),
+            Value::Array(items) => items.iter_mut().for_each(|item| mangle(item, random, one_in)),
+            Value::Object(fields) => fields.iter_mut().for_each(|(key, field)| {
+                if key != "pid" && key != "owner" {
+                    mangle(field, random, one_in);
+                }
+            }),
+            Value::Number(number) if random.u32(..one_in) == 0 => {
+                let large = if number.as_u64() > Some(65_535) { u32::MAX } else { 255 };
+                *value = match number.is_f64() {
+                    true => (*random.choice(&[0.0, -1.0, 1e-300, 1e300, -1e300]).unwrap()).into(),
+                    false => (*random.choice(&[0, 1, large]).unwrap()).into(),
+                }
+            }
+            _ => {}
+        }
+    }
+    let capture: Value = serde_json::from_str(&unpack(&fs::read(format!("{FIXTURES}/v1.capture")).unwrap())).unwrap();
+    let mut reports = 0;
+    for seed in 0..200 {
+        let mut mangled = capture.clone();
+        mangle(&mut mangled, &mut fastrand::Rng::with_seed(seed), [4, 10, 30][seed as usize % 3]);
+        let mut packer = flate2::write::GzEncoder::new(b"sockwatch-capture 1\n".to_vec(), flate2::Compression::fast());
+        packer.write_all(mangled.to_string().as_bytes()).unwrap();
+        fs::write("mangled", packer.finish().unwrap()).unwrap();
+        let format = ["text", "json", "markdown", "html"][seed as usize % 4];
+        let ran = run(&mut sockwatch(&format!("diagnose --from mangled --error EMFILE --format {format}")));
+        assert!(ran.code <= 3 && (ran.err.is_empty() || ran.err.contains("damaged")), "seed {seed}: {}", ran.err);
+        reports += usize::from(ran.err.is_empty());
+    }
+    assert!(reports > 100, "only {reports} got as far as a report");
+}
+
 fn version_1_files_still_open() {
     let report = diagnose(&format!("--from '{FIXTURES}/v1.capture'"));
     assert_eq!(report.raised(), ["fd_leak/close_wait"]);
@@ -115,8 +158,6 @@ fn version_1_files_still_open() {
     fs::copy(format!("{FIXTURES}/v1.state"), "state/history").unwrap();
     assert!(Agent::start("").stop(Signal::SIGTERM).success());
     assert!(!log().contains("set aside"), "{}", log());
-    let saved = fs::read("state/history").unwrap();
-    let history =
-        std::io::read_to_string(flate2::read::GzDecoder::new(&saved[b"sockwatch-state 1\n".len()..])).unwrap();
+    let history = unpack(&fs::read("state/history").unwrap());
     assert!(history.contains("leaky_orders"), "what is usual for its destination was lost");
 }

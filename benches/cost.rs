@@ -1,0 +1,217 @@
+//! What sockwatch costs, beside the usual tools: `cargo bench --bench cost [CASE...]`. It needs two idle cores, and
+//! ss, lsof, lsfd and prometheus-node-exporter. Each case runs in private namespaces.
+
+#[path = "../tests/stage/mod.rs"]
+mod stage;
+
+use std::{
+    env, fs,
+    process::{Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use nix::{
+    sys::{
+        resource::{UsageWho, getrusage},
+        signal::Signal,
+    },
+    time::clock_getcpuclockid,
+    unistd::Pid,
+};
+use stage::{net::*, product::*, *};
+
+const CASES: [(&str, fn()); 5] =
+    [("busy", busy), ("quiet", quiet), ("scaling", scaling), ("namespaces", namespaces), ("events", events)];
+const SOCKETS_EACH: usize = 10_000;
+
+fn main() {
+    let arguments: Vec<_> = env::args().skip(1).filter(|argument| argument != "--bench").collect();
+    if let [flag, name] = &arguments[..]
+        && flag == "--inside"
+    {
+        return sandbox::enter(1200, CASES.iter().find(|(case, _)| case == name).unwrap().1);
+    }
+    for (name, _) in CASES.iter().filter(|(name, _)| arguments.is_empty() || arguments.iter().any(|it| it == name)) {
+        println!("== {name}");
+        assert!(Command::new(env::current_exe().unwrap()).args(["--inside", name]).status().unwrap().success());
+    }
+}
+
+/// Each process gets 10,000 TCP sockets and 2,000 files.
+fn stage_workers(numbers: std::ops::Range<usize>) {
+    for number in numbers {
+        spawn(format!("worker{number}"), || {
+            let addresses: Vec<_> = (1..=5).map(|host| format!("127.0.{}.{host}:8000", number + 1)).collect();
+            let listeners: Vec<_> = addresses.iter().map(|address| listen(address, 64)).collect();
+            let pair = |n: usize| (dial(&addresses[n % 5]).unwrap(), listeners[n % 5].accept().unwrap());
+            ((0..SOCKETS_EACH / 2).map(pair).collect::<Vec<_>>(), many(2000, numbered_file), listeners)
+        });
+    }
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+fn milliseconds<T>(work: impl FnOnce() -> T) -> f64 {
+    let started = Instant::now();
+    work();
+    started.elapsed().as_secs_f64() * 1000.0
+}
+
+/// Wall time in milliseconds and peak megabytes. A process of its own runs it, since the peak covers all children.
+fn one_run(command: &str) -> (f64, f64) {
+    end(spawn("timer", || {
+        let words = shlex::split(command).unwrap();
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).stdout(Stdio::null()).stderr(Stdio::null());
+        let wall = milliseconds(|| assert!(command.status().expect(&words[0]).success(), "{words:?}"));
+        let peak = getrusage(UsageWho::RUSAGE_CHILDREN).unwrap().max_rss() as f64 / 1024.0;
+        fs::write("timed", serde_json::to_string(&(wall, peak)).unwrap()).unwrap();
+    }));
+    serde_json::from_slice(&fs::read("timed").unwrap()).unwrap()
+}
+
+/// Medians of five runs. The commands take turns, so that a noisy moment hits them all.
+fn compare<const N: usize>(commands: [&str; N]) -> [(f64, f64); N] {
+    let rounds = many(5, || commands.map(one_run));
+    std::array::from_fn(|at| {
+        let (walls, peaks) = rounds.iter().map(|round| round[at]).unzip();
+        (median(walls), median(peaks))
+    })
+}
+
+fn one_look() -> String {
+    format!("'{BINARY}' diagnose --watch 0s --config /dev/null --no-agent")
+}
+
+fn cpu_milliseconds(agent: &Agent) -> f64 {
+    let clock = clock_getcpuclockid(Pid::from_raw(agent.0.id() as i32)).unwrap();
+    Duration::from(clock.now().unwrap()).as_secs_f64() * 1000.0
+}
+
+/// CPU milliseconds a sample and peak megabytes, over one whole round of cache healing.
+fn steady_sample(sockets: usize) -> (f64, f64) {
+    let agent = Agent::start("--interval 1s --time-scale 10");
+    pause(6000);
+    let progress = || (cpu_milliseconds(&agent), scrape().get("samples_total").unwrap());
+    let before = progress();
+    pause(30_000);
+    let after = progress();
+    assert!(scrape().get("tcp_connections state=established") >= Some(sockets as f64));
+    let peak = agent.megabytes("VmHWM");
+    agent.stop(Signal::SIGTERM);
+    ((after.0 - before.0) / (after.1 - before.1), peak)
+}
+
+fn busy() {
+    stage_workers(0..10);
+    let report = diagnose("--watch 0s");
+    let seen: u64 = report.list("processes").iter().filter_map(|process| process["fds_by_kind"]["tcp"].as_u64()).sum();
+    assert!(seen >= 100_000);
+
+    let names = ["diagnose --watch 0s", "ss -tan", "ss -tanp", "lsof -nP -iTCP", "lsfd"];
+    let results = compare([&one_look(), names[1], names[2], names[3], names[4]]);
+    for (name, (wall, peak)) in names.iter().zip(results) {
+        println!("{name:<20} {wall:6.0} ms {peak:5.0} MB  {:.1} times diagnose", wall / results[0].0);
+    }
+    let (cpu, peak) = steady_sample(100_000);
+    println!("a steady sample      {cpu:6.0} ms {peak:5.0} MB  {:.2} of ss -tan", cpu / results[1].0);
+
+    const EXPORTER: &str = "127.0.0.1:9100";
+    let flags = ["--collector.disable-defaults", "--collector.tcpstat", "--log.level=warn", "--web.listen-address"];
+    Command::new("prometheus-node-exporter").args(flags).arg(EXPORTER).spawn().map(drop).unwrap();
+    until(
+        || http_get(EXPORTER, "/metrics").ok(),
+        |reply| reply.as_ref().is_some_and(|(_, text)| text.contains("established")),
+    );
+    let fetch = |address| milliseconds(|| assert_eq!(http_get(address, "/metrics").unwrap().0, 200));
+    let theirs = median(many(9, || fetch(EXPORTER)));
+    // At this interval the agent is always in the middle of a sample.
+    let _agent = Agent::start("--interval 100ms");
+    let ours = median(many(200, || (pause(10), fetch(AGENT)).1));
+    println!(
+        "a scrape during a sample {ours:.2} ms; node_exporter's tcpstat {theirs:.0} ms, {:.0} times ours",
+        theirs / ours
+    );
+}
+
+fn quiet() {
+    broker(BROKER, answers);
+    for number in 0..300 {
+        spawn(format!("daemon{}", number % 60), || {
+            (many(10, numbered_file), many(usize::from(number % 5 == 0), || ask(BROKER)))
+        });
+    }
+    let agent = Agent::start("--interval 10s");
+    pause(25_000);
+    let before = cpu_milliseconds(&agent);
+    let wall = milliseconds(|| many(20, || (pause(15_000), scrape())));
+    let share = (cpu_milliseconds(&agent) - before) / wall;
+    println!(
+        "{:.3}% of a core, peak {:.1} MB, of which {:.1} MB is its heap",
+        share * 100.0,
+        agent.megabytes("VmHWM"),
+        agent.megabytes("RssAnon")
+    );
+}
+
+fn scaling() {
+    for workers in [0..3, 3..10, 10..30] {
+        let sockets = workers.end * SOCKETS_EACH;
+        stage_workers(workers);
+        let [(wall, peak)] = compare([&one_look()]);
+        let (cpu, agent_peak) = steady_sample(sockets);
+        println!(
+            "{sockets:>6} sockets: diagnose {wall:5.0} ms {peak:3.0} MB; a steady sample {cpu:4.0} ms {agent_peak:3.0} MB"
+        );
+    }
+}
+
+fn namespaces() {
+    stage_workers(0..10);
+    let (alone, _) = steady_sample(100_000);
+    for number in 0..199 {
+        spawn(format!("pod{number}"), || {
+            sandbox::own_network();
+            let listener = listen(FRONT, 64);
+            many(3, || (dial(FRONT).unwrap(), listener.accept().unwrap(), listener.try_clone()))
+        });
+    }
+    let (all, peak) = steady_sample(100_000 + 199 * 6);
+    println!(
+        "the busy namespace alone {alone:.0} ms; with 199 quiet ones {all:.0} ms, {:.2} times, peak {peak:.0} MB",
+        all / alone
+    );
+}
+
+/// Milliseconds for which any core was at work.
+fn host_busy_milliseconds() -> f64 {
+    let stat = fs::read_to_string("/proc/stat").unwrap();
+    let ticks: Vec<f64> = stat.split_whitespace().skip(1).take(7).map(|field| field.parse().unwrap()).collect();
+    (ticks.iter().sum::<f64>() - ticks[3] - ticks[4]) * 1000.0 / procfs::ticks_per_second() as f64
+}
+
+/// The kernel sends destroy events from a worker thread, so the host's CPU time counts as well as the caller's wait.
+fn events() {
+    const CONNECTIONS: usize = 100_000;
+    let listener = listen(BROKER, 64);
+    sysctl("net.ipv4.tcp_max_tw_buckets", "1000");
+    let churn = |subscribed: bool| {
+        let agent = Agent::start(&format!("--interval 1h --failure-events {subscribed}"));
+        let before = host_busy_milliseconds();
+        let wall =
+            milliseconds(|| (0..CONNECTIONS).for_each(|_| drop((dial(BROKER).unwrap(), listener.accept().unwrap()))));
+        let busy = host_busy_milliseconds() - before;
+        agent.stop(Signal::SIGTERM);
+        [wall, busy].map(|total| total * 1000.0 / CONNECTIONS as f64)
+    };
+    let rounds = many(5, || [false, true].map(churn));
+    for (at, name) in ["not subscribed", "subscribed"].into_iter().enumerate() {
+        let [wall, busy] = [0, 1].map(|figure| median(rounds.iter().map(|round| round[at][figure]).collect()));
+        println!(
+            "{name:<14} {wall:.1} µs for the caller, {busy:.1} µs of the host's CPU, for a connection with both ends here"
+        );
+    }
+}

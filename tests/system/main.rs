@@ -1,0 +1,13 @@
+//! The real binary beside a real JVM, Prometheus, browser and terminal. `.ci/run` installs them.
+
+#[path = "../stage/mod.rs"]
+mod stage;
+
+mod browser;
+mod jvm;
+mod prometheus;
+mod terminal;
+
+fn main() {
+    stage::sandbox::main(&[prometheus::TESTS, jvm::TESTS, browser::TESTS, terminal::TESTS], 3);
+}
