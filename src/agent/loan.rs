@@ -24,7 +24,8 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Loan {
-    pub process_table: String,
+    /// Without the boot ID: both ends run on one kernel, and a container may show each of them a different one.
+    pub pid_namespace: String,
     /// Where the agent keeps its captures.
     pub state_dir: Option<PathBuf>,
     pub past: Past,
@@ -90,6 +91,6 @@ pub fn borrow(path: &Path) -> anyhow::Result<Option<Loan>> {
         connected => connected?,
     };
     let loan: Loan = FORMAT.read::<Option<_>>(agent)?.context("it has no fresh sample")?;
-    ensure!(loan.process_table == collect::process_table_id(), "it runs in another PID namespace");
+    ensure!(loan.pid_namespace == collect::pid_namespace(), "it runs in another PID namespace");
     Ok(Some(loan))
 }

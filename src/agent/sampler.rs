@@ -36,7 +36,7 @@ pub struct Sampler {
     board: Board,
     rules: Rules,
     interval: Duration,
-    process_table: String,
+
     samples: u64,
     reported_blind: Vec<Source>,
 }
@@ -52,7 +52,7 @@ impl Sampler {
             board,
             rules: config.rules,
             interval: config.interval,
-            process_table: collect::process_table_id(),
+
             samples: 0,
             reported_blind: Vec::new(),
         }
@@ -107,7 +107,7 @@ impl Sampler {
             _ => None,
         });
         self.state.keep_evidence(turned_critical, &Capture::of(survey.sample, &past, &self.rules));
-        let loan = Loan { process_table: self.process_table.clone(), state_dir: self.state.path(), past };
+        let loan = Loan { pid_namespace: collect::pid_namespace(), state_dir: self.state.path(), past };
         self.board.publish(Snapshot { pages, loan, vitals, finished_at: Instant::now() });
     }
 }

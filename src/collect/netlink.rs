@@ -59,7 +59,9 @@ impl Diag {
         request[3] = extensions.bits();
         request[52..56].copy_from_slice(&states.to_ne_bytes());
         self.dump(TCPDIAG_GETSOCK, &request, |payload| {
-            let (socket, drops) = parse_inet(payload)?;
+            // The kernel always adds a few attributes, which are not worth a walk unless we asked for one.
+            let (socket, drops) =
+                parse_inet(if extensions.is_empty() { payload.get(..INET_HEADER_LEN)? } else { payload })?;
             each(socket, drops);
             Some(())
         })

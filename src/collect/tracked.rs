@@ -1,6 +1,6 @@
 //! One process, followed from sample to sample.
 
-use std::io;
+use std::{cell::Cell, io};
 
 use procfs::process::{LimitValue, Stat, StatFlags};
 
@@ -170,7 +170,14 @@ impl Tracked {
             |entry: &Entry| entry.kind.is_socket() && entry.standing != Standing::Unlisted && !is_listed(entry);
         let thorough =
             thorough || (known <= SMALL_TABLE && self.count != Some(known as u32) && self.unreadable.is_none());
-        let trusted = |entry: &Entry| !heals(entry) && !needs_settling(entry) && (!thorough || is_listed(entry));
+        let may_be_assumed =
+            |entry: &Entry| !thorough && (!entry.kind.is_socket() || entry.standing == Standing::Unlisted);
+        let all_settled = Cell::new(true);
+        let trusted = |entry: &Entry| {
+            let is_in_place = may_be_assumed(entry) || is_listed(entry);
+            all_settled.set(all_settled.get() && is_in_place);
+            is_in_place && !heals(entry)
+        };
 
         let just_walked = self.refreshed_in == Some(epoch);
         let is_current = if just_walked {
@@ -193,7 +200,11 @@ impl Tracked {
                     self.table.refresh(&directory, epoch, |_| false)?;
                 }
             }
-            for entry in self.table.entries.iter_mut().filter(|entry| needs_settling(entry)) {
+            // If every known socket was still listed, only new ones are left to look up.
+            let is_open_question =
+                |entry: &Entry| just_walked || !all_settled.get() || entry.standing != Standing::Listed;
+            for entry in self.table.entries.iter_mut().filter(|entry| is_open_question(entry) && needs_settling(entry))
+            {
                 settle(entry, &directory, dumped_in);
             }
             Ok(())

@@ -179,7 +179,7 @@ impl Usual {
         for flow in &traffic.flows {
             let Some(owner) = flow.owner else {
                 // Closed by us while the peer is still at work on the request.
-                stuck += flow.in_state(TcpState::FinWait2).count();
+                stuck += flow.count(TcpState::FinWait2);
                 continue;
             };
             let by_owner = changes.opened.get(&(owner.key.pid, flow.peer)).copied().unwrap_or(0);

@@ -1,5 +1,7 @@
 //! Follows each socket from one sample to the next.
 
+use std::collections::VecDeque;
+
 use rustc_hash::FxHashMap;
 
 use crate::{
@@ -84,24 +86,20 @@ fn compare_namespace(
     long_silent: impl Fn(&TcpSocket) -> Option<(Pid, Class, Peer)>,
 ) {
     let elapsed_ms = ((now.dumped_at - before.dumped_at) * 1000.0) as u32;
-    let mut unmatched = InodeMap::<u32>::default();
-    unmatched.reserve(before.tcp.iter().filter(|socket| socket.inode != 0).count());
-    unmatched.extend(
-        before.tcp.iter().zip(0..).filter(|(socket, _)| socket.inode != 0).map(|(socket, at)| (socket.inode, at)),
-    );
+
     let bytes_read =
         |socket: &TcpSocket| socket.activity.map(|activity| activity.bytes_in.wrapping_sub(socket.recv_queue));
 
-    for socket in now.tcp.iter_mut().filter(|socket| socket.inode != 0) {
-        let old = unmatched.remove(&socket.inode).map(|at| &before.tcp[at as usize]);
-        if now.ages_skipped && socket.peer().is_some() {
+    let ages_skipped = now.ages_skipped;
+    let gone = pair_up(&before.tcp, &mut now.tcp, |old, socket| {
+        if ages_skipped && socket.peer().is_some() {
             socket.activity = Some(carried_activity(old, socket));
         }
         let Some(old) = old else {
             if let Some(key) = socket.owner.zip(socket.peer()) {
                 *changes.opened.entry(key).or_default() += 1;
             }
-            continue;
+            return;
         };
         let is_untouched = socket.state == old.state
             && bytes_read(socket) == bytes_read(old)
@@ -111,15 +109,78 @@ fn compare_namespace(
             known_ms: old.seen.known_ms.saturating_add(elapsed_ms),
             untouched_ms: if is_untouched { old.seen.untouched_ms.saturating_add(elapsed_ms) } else { 0 },
         };
-        let spoke_again = !now.ages_skipped && socket.state == old.state && socket.silence() < old.silence();
+        let spoke_again = !ages_skipped && socket.state == old.state && socket.silence() < old.silence();
         if spoke_again && let Some(key) = long_silent(old) {
             *changes.released.entry(key).or_default() += 1;
         }
-    }
-    for old in unmatched.into_values().map(|at| &before.tcp[at as usize]) {
+    });
+    for old in gone {
         vanished.extend(old.peer().map(|peer| (old.inode, peer)));
         if let Some(key) = long_silent(old) {
             *changes.released.entry(key).or_default() += 1;
+        }
+    }
+}
+
+/// Calls `each` with every socket that has a descriptor and its earlier self, and returns those that have gone.
+/// Dumps keep their order, so most pair up in step; only the rest need a hash map, which misses the cache.
+fn pair_up<'a>(
+    before: &'a [TcpSocket],
+    now: &mut [TcpSocket],
+    mut each: impl FnMut(Option<&'a TcpSocket>, &mut TcpSocket),
+) -> Vec<&'a TcpSocket> {
+    const LOOK_AHEAD: usize = 16;
+    let mut earlier = before.iter().filter(|old| old.inode != 0);
+    let mut ahead = VecDeque::<&TcpSocket>::new();
+    let (mut passed_over, mut out_of_step) = (InodeMap::default(), Vec::new());
+    for socket in now.iter_mut().filter(|socket| socket.inode != 0) {
+        ahead.extend(earlier.by_ref().take(LOOK_AHEAD - ahead.len()));
+        match ahead.iter().position(|old| old.inode == socket.inode) {
+            Some(position) => {
+                passed_over.extend(ahead.drain(..position).map(|old| (old.inode, old)));
+                each(ahead.pop_front(), socket);
+            }
+            None => out_of_step.push(socket),
+        }
+    }
+    passed_over.extend(ahead.into_iter().chain(earlier).map(|old| (old.inode, old)));
+    for socket in out_of_step {
+        each(passed_over.remove(&socket.inode), socket);
+    }
+    passed_over.into_values().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+    use crate::sample::Endpoint;
+
+    #[test]
+    fn sockets_pair_up_whatever_the_churn_and_order() {
+        let anywhere = Endpoint::new([127, 0, 0, 1].into(), 1);
+        let socket = |inode| TcpSocket { inode, ..TcpSocket::new(anywhere, anywhere, TcpState::Established) };
+        let inodes =
+            |sockets: &[TcpSocket]| sockets.iter().map(|it| it.inode).filter(|it| *it != 0).collect::<BTreeSet<_>>();
+        let mut random = fastrand::Rng::with_seed(12);
+        for round in 0..200 {
+            let churn = random.f32();
+            let mut dump = || (0..300).filter(|_| random.f32() > churn).map(socket).collect::<Vec<_>>();
+            let (before, mut now) = (dump(), dump());
+            if round % 4 == 0 {
+                random.shuffle(&mut now);
+            }
+            let (mut kept, mut new) = (BTreeSet::new(), BTreeSet::new());
+            let gone = pair_up(&before, &mut now, |old, socket| {
+                assert!(old.map_or_else(
+                    || new.insert(socket.inode),
+                    |old| old.inode == socket.inode && kept.insert(old.inode)
+                ));
+            });
+            let (before, now) = (inodes(&before), inodes(&now));
+            assert_eq!((kept, new), (&before & &now, &now - &before));
+            assert_eq!(gone.iter().map(|old| old.inode).collect::<BTreeSet<_>>(), &before - &now);
         }
     }
 }

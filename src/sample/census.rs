@@ -4,6 +4,9 @@ use rustc_hash::FxHashMap;
 
 use super::{Endpoint, Namespace, Peer, Pid, Process, Sample, TcpSocket, TcpState};
 
+/// Indexed by the kernel's number for each state.
+pub type StateCounts = [u32; TcpState::Closing as usize + 1];
+
 /// The connections of one owner, or of none, to one destination or listener.
 #[derive(Debug)]
 pub struct Flow<'a> {
@@ -11,11 +14,17 @@ pub struct Flow<'a> {
     pub owner: Option<&'a Process>,
     pub peer: Peer,
     pub sockets: Vec<&'a TcpSocket>,
+    /// By state. A flow's sockets lie scattered in memory, so a pass over them is worth avoiding.
+    pub counts: StateCounts,
 }
 
 impl<'a> Flow<'a> {
     pub fn in_state(&self, state: TcpState) -> impl Iterator<Item = &'a TcpSocket> {
-        self.sockets.iter().copied().filter(move |socket| socket.state == state)
+        self.sockets.iter().copied().filter(move |socket| socket.state == state).take(self.count(state))
+    }
+
+    pub fn count(&self, state: TcpState) -> usize {
+        self.counts[state as usize] as usize
     }
 
     pub fn destination(&self) -> Option<Endpoint> {
@@ -42,10 +51,11 @@ impl<'a> Census<'a> {
                 let Some(peer) = socket.peer() else { continue };
                 let position = *positions.entry((socket.owner, peer)).or_insert_with(|| {
                     let owner = socket.owner.and_then(|pid| sample.process(pid));
-                    flows.push(Flow { namespace, owner, peer, sockets: Vec::new() });
+                    flows.push(Flow { namespace, owner, peer, sockets: Vec::new(), counts: Default::default() });
                     flows.len() - 1
                 });
                 flows[position].sockets.push(socket);
+                flows[position].counts[socket.state as usize] += 1;
             }
         }
         flows.sort_unstable_by_key(|flow| (flow.owner_pid(), flow.peer, flow.namespace.id));

@@ -11,7 +11,7 @@ mod socket;
 use serde::{Deserialize, Serialize};
 
 pub use blind_spot::{BlindSpot, Source};
-pub use census::{Census, Flow};
+pub use census::{Census, Flow, StateCounts};
 pub use inode_map::InodeMap;
 pub use name::{Name, Tally};
 pub use namespace::{Closes, Namespace, NamespaceId, PortSettings, Reuse};

@@ -157,10 +157,10 @@ fn place(case: Case, flow: &Flow) -> Place {
             || format!("← {}", flow.peer.endpoint()),
             |destination| format!("→ {}", case.rules.label(destination)),
         ),
-        established: flow.in_state(TcpState::Established).count(),
-        close_wait: flow.in_state(TcpState::CloseWait).count(),
+        established: flow.count(TcpState::Established),
+        close_wait: flow.count(TcpState::CloseWait),
         waiting: flow.sockets.iter().filter(|socket| socket.wait().is_some_and(|wait| wait >= 1.0)).count(),
-        time_wait: closed.map_or(0, |closed| closed.in_state(TcpState::TimeWait).count()),
+        time_wait: closed.map_or(0, |closed| closed.count(TcpState::TimeWait)),
         silences: (!silences.is_empty()).then(|| Chart::histogram(&silences, 10)),
     }
 }

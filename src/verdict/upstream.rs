@@ -31,7 +31,7 @@ fn slow(suspect: Suspect, flow: &Flow, destination: Endpoint) -> Option<Finding>
     let (typical, longest) = (quantile(&waits, 0.5), quantile(&waits, 1.0));
     let usual_waits = case.past.destination(flow.namespace.id, destination).map_or(&[][..], |past| &past.usual_waits);
     let usual = usual_waits.iter().find(|(service, _)| *service == process.service).map(|(_, usual)| *usual);
-    let open = flow.in_state(TcpState::Established).count();
+    let open = flow.count(TcpState::Established);
     let is_many = waits.len() >= MANY_REQUESTS;
     let is_raised = match usual {
         Some(usual) => {
@@ -97,8 +97,8 @@ fn unreachable(suspect: Suspect, flow: &Flow, destination: Endpoint) -> Option<F
     if retries.len() < A_SMALL_POOL {
         return None;
     }
-    let (connecting, most_retries) = (flow.in_state(TcpState::SynSent).count(), quantile(&retries, 1.0) as u64);
-    let working = flow.in_state(TcpState::Established).count();
+    let (connecting, most_retries) = (flow.count(TcpState::SynSent), quantile(&retries, 1.0) as u64);
+    let working = flow.count(TcpState::Established);
     // A few lost SYNs among many good connections are packet loss.
     if retries.len() * 20 < working {
         return None;

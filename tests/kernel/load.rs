@@ -118,7 +118,7 @@ fn the_hosts_open_files() {
 fn tcp_memory_and_conntrack() {
     // Neither file need exist in a private namespace, so the whole folder is a fixture.
     let files = [
-        ("ipv4/tcp_mem", "500 800 1000"),
+        ("ipv4/tcp_mem", "50 80 100"),
         ("netfilter/nf_conntrack_count", "1990"),
         ("netfilter/nf_conntrack_max", "2000"),
     ];
@@ -127,14 +127,12 @@ fn tcp_memory_and_conntrack() {
         std::fs::create_dir_all(path.parent().unwrap()).and_then(|()| std::fs::write(path, value)).unwrap();
     }
     cover("/proc/sys/net", "net");
-    // The counts are read through the reader's own /proc folder, so a shell sets them up and then becomes the reader.
-    std::fs::write("sockstat", "TCP: inuse 0 orphan 0 tw 0 alloc 0 mem 850\nUDP: inuse 0 mem 0\n").unwrap();
-    let script =
-        r#"mount --bind sockstat /proc/$$/net/sockstat && exec "$0" diagnose --config /dev/null --watch 0s "$@""#;
-    let report = Report::of(std::process::Command::new("sh").args(["-c", script, BINARY]));
-    assert_eq!(report.raised(), ["host_limit/conntrack", "host_limit/tcp_memory"]);
-    assert_eq!(report.finding("host_limit/conntrack")["severity"], "critical");
-    assert_eq!(report.evidence("host_limit/tcp_memory", "ceiling")["used"], 850);
+    broker(BROKER, |mut connection| io::copy(&mut io::repeat(7), &mut connection).map(drop));
+    orders(|| many(4, || dial(BROKER)));
+    let both = ["host_limit/conntrack", "host_limit/tcp_memory"];
+    let report = until(|| diagnose("--watch 0s --slow-after 1h"), |report| report.raised() == both);
+    assert_eq!(report.evidence("host_limit/conntrack", "ceiling")["used"], 1990);
+    assert_eq!(report.evidence("host_limit/tcp_memory", "ceiling")["limit"], 100);
 }
 
 fn inotify_instances_give_emfile_at_a_low_count() {

@@ -11,7 +11,7 @@ pub use catalogue::{Metric, Metrics};
 
 use crate::{
     outlook::ServiceOutlook,
-    sample::{Endpoint, Name, Peer, Role, Source, TcpState},
+    sample::{Endpoint, Name, Peer, Role, Source, StateCounts, TcpState},
     verdict::{self, Case, Finding, Severity, Status, Verdict},
 };
 
@@ -127,15 +127,14 @@ fn add_services(metrics: &mut Metrics, case: Case, findings: &[Finding]) -> usiz
 }
 
 fn add_connections(metrics: &mut Metrics, case: Case, troubled: &FxHashSet<Endpoint>) -> usize {
-    const STATES: usize = TcpState::Closing as usize + 1;
-    let mut groups = FxHashMap::<(&Name, Option<&Name>, Peer), [u32; STATES]>::default();
+    let mut groups = FxHashMap::<(&Name, Option<&Name>, Peer), StateCounts>::default();
     for flow in &case.survey.census.flows {
         let states =
             groups.entry((&flow.namespace.name, flow.owner.map(|owner| &owner.service), flow.peer)).or_default();
-        flow.sockets.iter().for_each(|socket| states[socket.state as usize] += 1);
+        states.iter_mut().zip(flow.counts).for_each(|(total, count)| *total += count);
     }
     let mut groups: Vec<_> = groups.iter().collect();
-    let rank = |(key, states): &(&(&Name, Option<&Name>, Peer), &[u32; STATES])| {
+    let rank = |(key, states): &(&(&Name, Option<&Name>, Peer), &StateCounts)| {
         (!troubled.contains(&key.2.endpoint()), Reverse(states.iter().sum::<u32>()), key.2)
     };
     if groups.len() > MAX_CONNECTION_SERIES {
