@@ -29,6 +29,25 @@ struct Layout {
     series: Option<usize>,
 }
 
+/// What a column holds. One without a single number is the user's remarks, and no series.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Content {
+    Nothing,
+    Remarks,
+    Counts,
+}
+
+impl Content {
+    fn of(cell: &str) -> Self {
+        match numbers::read(cell, Notation::Point).or_else(|| numbers::read(cell, Notation::Comma)) {
+            Some(count) if count.is_nan() => Self::Nothing,
+            // Such as "12 fds", which must be refused rather than passed over.
+            None if !cell.starts_with(|c: char| c.is_numeric()) => Self::Remarks,
+            _ => Self::Counts,
+        }
+    }
+}
+
 fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = csv::Result<(u64, StringRecord)>> {
     let reader = ReaderBuilder::new()
         .delimiter(delimiter)
@@ -42,7 +61,10 @@ fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = csv::Result<(u64, Str
         let row = row?;
         let start = row.position().map_or(0, |position| position.byte() as usize);
         let start = start + text.as_bytes()[start..].iter().take_while(|byte| b"\r\n".contains(byte)).count();
-        line += text.as_bytes()[counted..start].iter().filter(|byte| **byte == b'\n').count() as u64;
+        let ends_a_line = |at: &usize| {
+            matches!(text.as_bytes()[*at..], [b'\n' | b'\r', ..]) && !text.as_bytes()[*at..].starts_with(b"\r\n")
+        };
+        line += (counted..start).filter(ends_a_line).count() as u64;
         counted = start;
         Ok((line, row))
     });
@@ -54,14 +76,18 @@ fn is_named(heading: &str, names: &[&str]) -> bool {
     names.iter().any(|name| heading.eq_ignore_ascii_case(name))
 }
 
+fn time_column(heading: &StringRecord) -> Option<usize> {
+    heading.iter().position(|cell| is_named(cell, &["time", "timestamp", "date", "datetime"]))
+}
+
 fn find_layout(text: &str, delimiter: u8) -> Option<Layout> {
     let head: Vec<_> = rows(text, delimiter).take(MAX_ROWS_BEFORE_DATA).map_while(Result::ok).collect();
     let candidate = |at: usize| {
         let (first_line, row) = &head[at];
-        let heading = at.checked_sub(1).map(|before| &head[before].1).filter(|heading| heading.len() > 1);
-        let named = heading.and_then(|heading| {
-            heading.iter().position(|cell| is_named(cell, &["time", "timestamp", "date", "datetime"]))
-        });
+        // A row of units may stand between the heading and the data.
+        let mut above = head[..at].iter().rev().take(2).map(|(_, row)| row).filter(|row| row.len() > 1);
+        let heading = above.clone().find(|heading| time_column(heading).is_some()).or(above.next());
+        let named = heading.and_then(time_column);
         let column = named.or_else(|| row.iter().position(|cell| !cell.is_empty()))?;
         times::read(row.get(column)?).filter(|_| row.len() > 1)?;
         let has_time_of_day = row
@@ -107,6 +133,7 @@ pub fn parse(text: &str) -> anyhow::Result<Vec<Imported>> {
     // How dates and numbers are spelt shows only over the whole file.
     let mut readings: Vec<Readings> = Vec::new();
     let mut clues = numbers::Clues::default();
+    let mut contents = vec![Content::Nothing; layout.headings.len()];
     for row in data() {
         let (line, row) = row?;
         let time = layout.time.clone().filter_map(|column| row.get(column)).collect::<Vec<_>>().join(" ");
@@ -116,11 +143,18 @@ pub fn parse(text: &str) -> anyhow::Result<Vec<Imported>> {
         if row.iter().skip(layout.headings.len()).any(|cell| !cell.is_empty()) {
             bail!("line {line} has more values than there are headings; numbers with a comma need quotes");
         }
-        row.iter()
-            .enumerate()
-            .filter(|(column, _)| is_value(*column))
-            .for_each(|(column, cell)| clues.add(cell, line, column));
+        for (column, (cell, content)) in
+            row.iter().zip(&mut contents).enumerate().filter(|(column, _)| is_value(*column))
+        {
+            if *content != Content::Counts {
+                *content = Content::of(cell).max(*content);
+            }
+            if *content == Content::Counts {
+                clues.add(cell, line, column);
+            }
+        }
     }
+    let is_value = |column: usize| is_value(column) && contents[column] != Content::Remarks;
     let times = times::settle(&readings)?;
     let notation = clues.notation(layout.delimiter)?;
 

@@ -47,6 +47,12 @@ pub fn read(from: impl Read) -> anyhow::Result<Vec<Imported>> {
     );
     for series in &mut all {
         series.points.sort_by(|a, b| a.at.total_cmp(&b.at));
+        let disagree =
+            |pair: &&[Point]| pair[0].at == pair[1].at && (pair[0].low - pair[1].low).abs() > 0.1 * pair[0].low + 5.0;
+        ensure!(
+            series.points.windows(2).filter(disagree).count() * 3 <= series.points.len(),
+            "most times come twice with different values, so several series are mixed: add a column named Series"
+        );
         // Local times repeat when the clocks go back, and spreadsheets drop seconds.
         series.points.dedup_by(|later, earlier| {
             let is_repeat = later.at == earlier.at;
@@ -92,6 +98,8 @@ mod tests {
             "Series;Time;Value\na;2026-03-04T23:30:00Z;980,0\na;2026-03-05T02:30:00+02:00;1 250,0\n",
             "\"Mar 4, 2026 23:30\",980\n\"Mar 5, 2026 00:30\",1250\n",
             "Date,Time,a\n2026/03/04,23:30:00,980\n2026/03/05,00:30:00,1250\n",
+            "Time,a\r2026-03-04 23:30:00,980\r2026-03-05 00:30:00,1250\r",
+            "Time,a,Note\n-,fds,-\n2026-03-04 23:30:00,980,\"v2, rolled out\"\n2026-03-05 00:30:00,1250,\n",
             "Time,a\n46085.5,980\n46085.541666667,1250\n",
             r#"{"status":"success","data":{"resultType":"matrix","result":[{"metric":{},"values":[[10,"980"],[20,"NaN"],[3610,"1250"]]}]}}"#,
             r#"[{"metric":{},"values":[[3610,1250],[10,980]]}]"#,
@@ -122,6 +130,8 @@ mod tests {
             ("Time,a\n01/02/2026,5\n01/03/2026,6\n", "day or the month"),
             ("Time;a\n2026-03-04 10:00;1.250\n2026-03-04 11:00;1.251\n", "line 2, column 2: \"1.250\" may be"),
             ("just words\n", "no row has a time"),
+            ("Time,a\n2026-03-04 10:00,5 fds\n", "\"5 fds\" is not a number"),
+            ("Time,Value\n2026-03-04 10:00,900\n2026-03-04 10:00,30\n", "several series are mixed"),
             (r#"{"status":"error","error":"bad step"}"#, "bad step"),
             (r#"{"data":{"resultType":"vector","result":[{"metric":{},"value":[1,"2"]}]}}"#, "query_range"),
             (r#"{"data":{"result":[]}}"#, "no series"),
