@@ -1,4 +1,4 @@
-//! What sockwatch costs, beside the usual tools: `cargo bench --bench cost [CASE...]`. It needs two idle cores, and
+//! What sockwatch costs, beside the usual tools: `cargo bench --bench cost [-- CASE...]`. It needs two idle cores, and
 //! ss, lsof, lsfd and prometheus-node-exporter. Each case runs in private namespaces.
 
 #[path = "../tests/stage/mod.rs"]
@@ -120,7 +120,7 @@ fn busy() {
     println!("a steady sample      {cpu:6.0} ms {peak:5.0} MB  {:.2} of ss -tan", cpu / results[1].0);
 
     const EXPORTER: &str = "127.0.0.1:9100";
-    let flags = ["--collector.disable-defaults", "--collector.tcpstat", "--log.level=warn", "--web.listen-address"];
+    let flags = ["--collector.disable-defaults", "--collector.tcpstat", "--log.level=error", "--web.listen-address"];
     Command::new("prometheus-node-exporter").args(flags).arg(EXPORTER).spawn().map(drop).unwrap();
     until(
         || http_get(EXPORTER, "/metrics").ok(),
