@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use crate::{
-    sample::{Endpoint, NamespaceId, Pid},
+    sample::{Endpoint, Name, NamespaceId, Pid},
     verdict::{self, Case, Cause, Finding, Severity, Verdict},
 };
 
@@ -11,21 +11,31 @@ use crate::{
 const HOLD_SAMPLES: u32 = 5;
 const HOLD_SECONDS: f64 = 3.0;
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 struct Subject {
     cause: Cause,
     pid: Option<Pid>,
+    service: Option<Name>,
     netns: Option<NamespaceId>,
     place: Option<Endpoint>,
 }
 
 impl Subject {
     fn of(finding: &Finding) -> Self {
-        // A guess at the owner may come and go while the finding stays the same.
-        let is_about_a_process = !matches!(finding.verdict, Verdict::PortExhaustion | Verdict::HostLimit)
-            && finding.cause != Cause::RetryStorm;
-        let pid = finding.pid.filter(|_| is_about_a_process);
-        Self { cause: finding.cause, pid, netns: finding.namespace_id, place: finding.destination.or(finding.listener) }
+        let (pid, service) = match (finding.verdict, finding.cause) {
+            // A guess at the owner may come and go while the finding stays the same.
+            (Verdict::PortExhaustion | Verdict::HostLimit, _) | (_, Cause::RetryStorm) => (None, None),
+            // So may the worker that stands for a service.
+            (Verdict::Upstream, _) | (_, Cause::ClientsGaveUp) => (None, finding.service.clone()),
+            _ => (finding.pid, None),
+        };
+        Self {
+            cause: finding.cause,
+            pid,
+            service,
+            netns: finding.namespace_id,
+            place: finding.destination.or(finding.listener),
+        }
     }
 }
 

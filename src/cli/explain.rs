@@ -3,11 +3,15 @@
 use anyhow::ensure;
 
 use super::common;
-use crate::{report::explain, runbook, verdict::Status};
+use crate::{
+    report::explain,
+    runbook,
+    verdict::{Cause, Status, inquiry::Symptom},
+};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Such as fd_leak/close_wait, or fd_leak for all its causes; with none, list them
+    /// Such as fd_leak/close_wait, fd_leak for all its causes, or an error like EMFILE; with none, list them
     #[arg(value_name = "VERDICT[/CAUSE]")]
     finding: Option<String>,
     /// Print every entry
@@ -28,7 +32,11 @@ enum Format {
 pub fn run(arguments: Arguments) -> anyhow::Result<Status> {
     let id = arguments.finding.map(|id| id.to_lowercase().replace('-', "_"));
     let is_wanted = |name: &str| id.as_ref().is_none_or(|id| name == id || name.split('/').any(|part| part == id));
-    let entries: Vec<_> = runbook::entries().filter(|(name, _)| is_wanted(name)).collect();
+    let mut entries: Vec<_> = runbook::entries().filter(|(name, _)| is_wanted(name)).collect();
+    if let Some(Ok(error)) = id.as_ref().filter(|_| entries.is_empty()).map(|id| id.parse::<Symptom>()) {
+        let causes = Cause::all().filter(|cause| error.can_come_from(*cause));
+        entries.extend(causes.map(|cause| (cause.to_string(), runbook::entry(cause))));
+    }
     ensure!(!entries.is_empty(), "there is no finding \"{}\"; `sockwatch explain` lists them", id.unwrap_or_default());
     common::print(&match arguments.format {
         Format::Text if id.is_none() && !arguments.all => explain::index(&entries, common::width()),

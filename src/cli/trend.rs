@@ -2,13 +2,13 @@
 
 use std::{fs::File, io::IsTerminal, num::NonZeroU64, path::PathBuf};
 
-use anyhow::{Context as _, ensure};
+use anyhow::{Context, ensure};
 
 use super::common;
 use crate::{
     import::{self, Imported},
     report::trends::{SeriesRow, TrendReport},
-    trend::{self, Context},
+    trend,
     verdict::Status,
 };
 
@@ -16,7 +16,7 @@ use crate::{
 pub struct Arguments {
     /// History of process_open_fds or process_files_open_files; - or nothing reads standard input
     file: Option<PathBuf>,
-    /// The soft limit, to forecast when it is reached
+    /// The soft limit, to forecast when it is reached and to warn near it
     #[arg(long, value_name = "N")]
     limit: Option<NonZeroU64>,
     /// The form of the report
@@ -47,9 +47,10 @@ pub fn run(arguments: Arguments) -> anyhow::Result<Status> {
         }
     };
     let limit = arguments.limit.map(|limit| limit.get() as f64);
+    let end = all.iter().filter_map(|series| series.points.last()).map(|last| last.at).fold(f64::MIN, f64::max);
     let judge = |Imported { labels, points }| {
-        let headroom = limit.zip(points.last()).map(|(limit, last)| (limit - last.high).max(0.0));
-        SeriesRow::new(labels, trend::judge(&points, Context { headroom, imported: true, was_growing: false }), limit)
+        let ended_seconds_ago = points.last().map(|last| end - last.at);
+        SeriesRow::new(labels, trend::judge_imported(&points, limit), limit, ended_seconds_ago)
     };
     let report = TrendReport::new(all.into_iter().map(judge).collect());
     common::print(&match arguments.format {

@@ -34,7 +34,7 @@ impl Selector {
             Self::Pid(pid) => format!("no running process has PID {pid}"),
             Self::Name(name) => format!("no process or service is named {name:?}"),
             Self::Unit(unit) => format!("no process runs in unit {unit:?}"),
-            Self::Port(port) => format!("no process that we may read listens on TCP port {port}"),
+            Self::Port(port) => format!("no process is seen to listen on TCP port {port}"),
         }
     }
 }

@@ -91,7 +91,8 @@ impl Destinations {
             let is_home = |namespace: &&Namespace| namespace.name == *name;
             let known = usual.present.netns.and_then(|id| survey.sample.namespace(id)).filter(is_home);
             let Some(namespace) = known.or_else(|| survey.sample.namespaces.iter().find(is_home)) else { continue };
-            let traffic = traffic.remove(&(name.clone(), *destination)).unwrap_or_default();
+            let mut traffic = traffic.remove(&(name.clone(), *destination)).unwrap_or_default();
+            traffic.flows.sort_by_key(|flow| service_of(flow));
             let is_in_use = !traffic.flows.is_empty() || traffic.closed > 0;
             if is_in_use {
                 usual.last_used = now.clock;
@@ -163,9 +164,13 @@ impl Destinations {
     }
 }
 
+fn service_of<'a>(flow: &Flow<'a>) -> Option<&'a Name> {
+    flow.owner.map(|owner| &owner.service)
+}
+
 /// The wait that `MANY_REQUESTS` requests have reached, or the shortest where fewer wait.
-fn wait_of(flow: &Flow) -> (usize, f64) {
-    let mut waits: Vec<_> = flow.sockets.iter().filter_map(|socket| socket.wait()).collect();
+fn wait_of(flows: &[&Flow]) -> (usize, f64) {
+    let mut waits: Vec<_> = flows.iter().flat_map(|flow| &flow.sockets).filter_map(|socket| socket.wait()).collect();
     if waits.is_empty() {
         return (0, 0.0);
     }
@@ -188,8 +193,12 @@ impl Usual {
             }
             opened += by_owner;
             stuck += flow.in_state(TcpState::SynSent).filter(|socket| socket.retransmits > 0).count();
-            let (waiting, wait) = wait_of(flow);
-            let usual = self.learn_wait(&owner.service, wait, rules.thresholds_for(&owner.service), elapsed, now);
+        }
+        // The workers of a service wait together, and teach once.
+        for flows in traffic.flows.chunk_by(|a, b| service_of(a) == service_of(b)) {
+            let Some(service) = service_of(flows[0]) else { continue };
+            let (waiting, wait) = wait_of(flows);
+            let usual = self.learn_wait(service, wait, rules.thresholds_for(service), elapsed, now);
             stuck += if usual.is_some_and(|usual| wait > (2.0 * usual).max(1.0)) { waiting } else { 0 };
         }
         let sockets = traffic.flows.iter().filter(|flow| flow.owner.is_none()).flat_map(|flow| &flow.sockets);

@@ -128,7 +128,10 @@ pub fn parse(text: &str) -> anyhow::Result<Vec<Imported>> {
     ensure!(layout.headings.len() <= MAX_SERIES, "line {} has more than {MAX_SERIES} columns", layout.first_line);
     let data =
         || rows(text, layout.delimiter).filter(|row| row.as_ref().map_or(true, |(line, _)| *line >= layout.first_line));
-    let is_value = |column: usize| !layout.time.contains(&column) && Some(column) != layout.series;
+    // pandas and R write their row numbers first, under an empty heading.
+    let is_row_number = |column: usize| column == 0 && layout.headings[0].is_empty();
+    let is_value =
+        |column: usize| !layout.time.contains(&column) && Some(column) != layout.series && !is_row_number(column);
 
     // How dates and numbers are spelt shows only over the whole file.
     let mut readings: Vec<Readings> = Vec::new();

@@ -47,6 +47,12 @@ pub fn read(from: impl Read) -> anyhow::Result<Vec<Imported>> {
     );
     for series in &mut all {
         series.points.sort_by(|a, b| a.at.total_cmp(&b.at));
+        let values = || series.points.iter().map(|point| point.low);
+        ensure!(
+            values().any(|value| value > 1.0) || values().all(|value| value.fract() == 0.0),
+            "the values of {} lie between 0 and 1, like a ratio: export the count itself, and give --limit",
+            words::list(series.labels.values())
+        );
         let disagree =
             |pair: &&[Point]| pair[0].at == pair[1].at && (pair[0].low - pair[1].low).abs() > 0.1 * pair[0].low + 5.0;
         ensure!(
@@ -100,6 +106,7 @@ mod tests {
             "Date,Time,a\n2026/03/04,23:30:00,980\n2026/03/05,00:30:00,1250\n",
             "Time,a\r2026-03-04 23:30:00,980\r2026-03-05 00:30:00,1250\r",
             "Time,a,Note\n-,fds,-\n2026-03-04 23:30:00,980,\"v2, rolled out\"\n2026-03-05 00:30:00,1250,\n",
+            ",Time,a\n0,2026-03-04 23:30:00,980\n1,2026-03-05 00:30:00,1250\n",
             "Time,a\n46085.5,980\n46085.541666667,1250\n",
             r#"{"status":"success","data":{"resultType":"matrix","result":[{"metric":{},"values":[[10,"980"],[20,"NaN"],[3610,"1250"]]}]}}"#,
             r#"[{"metric":{},"values":[[3610,1250],[10,980]]}]"#,
@@ -129,6 +136,7 @@ mod tests {
             ("Time,a\n2026-03-04 10:00,5,6\n", "line 2 has more values"),
             ("Time,a\n01/02/2026,5\n01/03/2026,6\n", "day or the month"),
             ("Time;a\n2026-03-04 10:00;1.250\n2026-03-04 11:00;1.251\n", "line 2, column 2: \"1.250\" may be"),
+            ("Time,used\n2026-03-04 10:00,0.02\n2026-03-04 11:00,0.76\n", "used lie between 0 and 1"),
             ("just words\n", "no row has a time"),
             ("Time,a\n2026-03-04 10:00,5 fds\n", "\"5 fds\" is not a number"),
             ("Time,Value\n2026-03-04 10:00,900\n2026-03-04 10:00,30\n", "several series are mixed"),

@@ -1,10 +1,12 @@
 //! What a report says and in what order, apart from how any one format draws it.
 
+use std::collections::HashSet;
+
 use super::{PoolRow, ProcessRow, Report};
 use crate::{
     runbook::When,
     verdict::{Finding, Note, Severity, Status},
-    words::{count, duration, percent, plural},
+    words::{count, duration, list, percent, plural},
 };
 
 const TABLE_ROWS: usize = 5;
@@ -122,8 +124,15 @@ fn all_clear(report: &Report) -> Section<'_> {
 
 fn incident(findings: &[Finding]) -> Section<'_> {
     let root = &findings[0];
+    let (alike, rest) = findings[1..].split_at(findings[1..].partition_point(|it| it.caused_by.is_none()));
+    let mut evidence = texts(&root.evidence);
+    if !alike.is_empty() {
+        let pids = list(alike.iter().filter_map(|it| it.pid).collect::<Vec<_>>().into_iter());
+        evidence.push(Item::Text(format!("The same in {}: pid {pids}", plural(alike.len(), "more process"))));
+    }
     let mut effects = Vec::new();
-    for effect in &findings[1..] {
+    let mut told = HashSet::new();
+    for effect in rest.iter().filter(|it| told.insert((it.cause, &it.service, it.destination, it.listener))) {
         effects.push(Item::Text(format!("{}. {}", effect.summary, effect.outlook)));
         // Who set the backlog decides a remedy of its own.
         let backlog = effect.evidence.iter().filter(|note| note.code.starts_with("backlog"));
@@ -143,7 +152,7 @@ fn incident(findings: &[Finding]) -> Section<'_> {
         title: root.summary.clone(),
         subtitle: format!("{} ({} confidence)", root.outlook, root.confidence),
         rows: rows([
-            ("Evidence", texts(&root.evidence)),
+            ("Evidence", evidence),
             ("Leads to", effects),
             ("Ruled out", Some(ruled_out).filter(|text| !text.is_empty()).map(Item::Text).into_iter().collect()),
             ("Now", advice(When::Now)),

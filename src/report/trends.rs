@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use anstyle::Style;
 use serde::Serialize;
 
 use super::{SCHEMA_VERSION, outline::Badge, text::Page};
 use crate::{
     sample::Name,
-    trend::{CRITICAL_SECONDS, Shape, Trend},
-    verdict::{Severity, Status},
-    words::{count, duration, plural, rate, sparkline},
+    trend::{Shape, Trend},
+    verdict::{self, Severity, Status},
+    words::{count, duration, percent, plural, rate, sparkline},
 };
 
 #[derive(Debug, Serialize)]
@@ -31,22 +32,23 @@ pub struct SeriesRow {
     step_fds: Option<f64>,
     step_period_seconds: Option<f64>,
     last_fds: Option<f64>,
+    peak_used_ratio: Option<f64>,
+    ended_seconds_ago: Option<f64>,
     span_seconds: f64,
     #[serde(skip)]
     chart: Vec<f64>,
 }
 
 impl SeriesRow {
-    pub fn new(labels: BTreeMap<Name, Name>, trend: Trend, limit: Option<f64>) -> Self {
+    pub fn new(labels: BTreeMap<Name, Name>, trend: Trend, limit: Option<f64>, ended_seconds_ago: Option<f64>) -> Self {
         let leak = trend.is_leak();
         let exhaustion_seconds = limit.and_then(|limit| trend.seconds_until(limit));
-        let severity = trend
-            .growth
-            .map(|_| Severity::critical_if(exhaustion_seconds.is_some_and(|left| left <= CRITICAL_SECONDS)));
+        let last_fds = trend.chart.last().copied();
+        let peak_used_ratio = last_fds.and(limit).map(|limit| trend.peak / limit);
         let step = trend.growth.and_then(|growth| growth.step);
         Self {
             labels,
-            status: Status::of(severity, leak.is_none()),
+            status: Status::of(verdict::of_series(&trend, limit), leak.is_none()),
             leak,
             shape: trend.shape,
             growth_per_second: leak.map(|_| trend.growth.map_or(0.0, |growth| growth.per_second)),
@@ -54,7 +56,9 @@ impl SeriesRow {
             began_seconds_ago: trend.growth.map(|growth| growth.began_seconds_ago),
             step_fds: step.map(|step| step.size),
             step_period_seconds: step.map(|step| step.period_seconds),
-            last_fds: trend.chart.last().copied(),
+            last_fds,
+            peak_used_ratio,
+            ended_seconds_ago,
             span_seconds: trend.span_seconds,
             chart: trend.chart,
         }
@@ -89,7 +93,20 @@ impl SeriesRow {
         if let Some((size, period)) = self.step_fds.zip(self.step_period_seconds) {
             text += &format!("; steps of {} every {}", count(size as u64), duration(period));
         }
-        text + &self.exhaustion_seconds.map_or(String::new(), |left| format!("; at the limit in {}", duration(left)))
+        match (self.exhaustion_seconds, self.peak_used_ratio.filter(|_| self.is_near_the_limit())) {
+            (Some(..1.0), _) => text += "; at the limit",
+            (Some(left), _) => text += &format!("; at the limit in {}", duration(left)),
+            (None, Some(share)) => text += &format!("; it reaches {} of the limit", percent(share)),
+            (None, None) => {}
+        }
+        match self.ended_seconds_ago.filter(|ago| *ago > self.span_seconds / 10.0) {
+            Some(ago) => format!("{text}. It ended {} before the newest series", duration(ago)),
+            None => text,
+        }
+    }
+
+    fn is_near_the_limit(&self) -> bool {
+        self.leak != Some(true) && matches!(self.status, Status::Warning | Status::Critical)
     }
 }
 
@@ -110,6 +127,9 @@ impl TrendReport {
         let mut page = Page::new(width);
         let having = |leak| self.series.iter().filter(|row| row.leak == leak).count();
         let mut summary = format!("{} in {} series", plural(having(Some(true)), "leak"), count(self.series.len()));
+        if let near @ 1.. = self.series.iter().filter(|row| row.is_near_the_limit()).count() {
+            summary += &format!("; {} near the limit", count(near));
+        }
         if having(None) > 0 {
             summary += &format!("; {} too short to tell", count(having(None)));
         }
@@ -118,9 +138,17 @@ impl TrendReport {
         let mut rows: Vec<_> = self.series.iter().collect();
         let urgency =
             |row: &SeriesRow| row.exhaustion_seconds.map_or(row.growth_per_second.unwrap_or(0.0), |left| -left);
-        rows.sort_by(|a, b| b.leak.cmp(&a.leak).then(urgency(b).total_cmp(&urgency(a))));
+        let rank = |row: &SeriesRow| (row.leak == Some(true), row.is_near_the_limit(), row.leak);
+        rows.sort_by(|a, b| rank(b).cmp(&rank(a)).then(urgency(b).total_cmp(&urgency(a))));
         for row in rows {
             page.headline(Badge::from(row.status), &row.name(), &row.description());
+        }
+        if self.series.iter().any(|row| row.shape == Shape::Sawtooth) {
+            page.paragraph(
+                "",
+                "\nIf a sawtooth falls at restarts or deploys, each rise is a leak: judge a range between two of them.",
+                Style::new(),
+            );
         }
         page.text
     }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     sample::{Origin, Process, Runtime},
-    verdict::Cause,
+    verdict::{Cause, Finding},
 };
 
 #[derive(Deserialize)]
@@ -35,6 +35,9 @@ pub struct Advice {
     pub started_by: Option<Starter>,
     /// Only for findings about inbound connections, or only for the others.
     pub inbound: Option<bool>,
+    /// Only for findings with evidence of this code.
+    if_evidence: Option<String>,
+    unless_evidence: Option<String>,
     /// Only for processes that seem to use this library.
     pub library: Option<String>,
     /// How to do it in each runtime.
@@ -92,8 +95,8 @@ impl Entry {
     }
 }
 
-/// The remedies for `cause` that fit the process's runtime and the way it was started.
-pub fn remedies(cause: Cause, process: Option<&Process>, is_inbound: bool) -> Vec<Remedy> {
+/// The remedies that fit the evidence, the process's runtime and the way it was started.
+pub fn remedies(finding: &Finding, process: Option<&Process>) -> Vec<Remedy> {
     let (starter, unit) = match process.map(|process| &process.origin) {
         Some(Origin::Systemd { unit }) => (Starter::Systemd, &**unit),
         Some(Origin::SystemdUser { unit }) => (Starter::SystemdUser, &**unit),
@@ -102,11 +105,14 @@ pub fn remedies(cause: Cause, process: Option<&Process>, is_inbound: bool) -> Ve
         Some(Origin::Plain) | None => (Starter::Plain, ""),
     };
     let program = process.map(|process| &process.program);
+    let shows = |code: &String| finding.evidence.iter().any(|note| note.code == code);
     let fits = |advice: &Advice| {
         let uses =
             |library: &String| program.is_some_and(|program| program.libraries.iter().any(|name| **name == **library));
         advice.started_by.is_none_or(|wanted| wanted == starter)
-            && advice.inbound.is_none_or(|wanted| wanted == is_inbound)
+            && advice.inbound.is_none_or(|wanted| wanted == finding.listener.is_some())
+            && advice.if_evidence.as_ref().is_none_or(shows)
+            && !advice.unless_evidence.as_ref().is_some_and(shows)
             && advice.library.as_ref().is_none_or(uses)
     };
     let pid = process.map_or("PID".to_owned(), |process| process.key.pid.to_string());
@@ -136,7 +142,7 @@ pub fn remedies(cause: Cause, process: Option<&Process>, is_inbound: bool) -> Ve
             command: advice.command.as_ref().map(|command| fill(command, &shell_word(unit))),
         }
     };
-    entry(cause).advice().filter(|(_, advice)| fits(advice)).map(remedy).collect()
+    entry(finding.cause).advice().filter(|(_, advice)| fits(advice)).map(remedy).collect()
 }
 
 /// Quotes untrusted text for a suggested command.
@@ -147,12 +153,14 @@ pub fn shell_word(text: &str) -> Cow<'_, str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::verdict::{Confidence, Severity};
 
     #[test]
     fn every_cause_has_something_to_do_now_and_a_lasting_fix() {
         for cause in Cause::all() {
-            for is_inbound in [false, true] {
-                let remedies = remedies(cause, None, is_inbound);
+            for listener in [None, Some(std::net::SocketAddr::from(([0, 0, 0, 0], 80)).into())] {
+                let finding = Finding::new(cause, Severity::Warning, Confidence::High, String::new());
+                let remedies = remedies(&Finding { listener, ..finding }, None);
                 for when in [When::Now, When::Fix] {
                     assert!(remedies.iter().any(|remedy| remedy.when == when), "{cause} {when:?}");
                 }

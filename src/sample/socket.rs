@@ -226,17 +226,50 @@ impl TcpSocket {
         self.activity.is_some_and(|activity| activity.bytes_in == self.recv_queue)
     }
 
-    /// Unread data that cannot be just the TLS close alert which a healthy idle pool is left with.
+    /// So much is unread that the receive window is closing.
+    pub fn holds_up_its_sender(&self) -> bool {
+        self.recv_queue >= 32 * 1024
+    }
+
+    /// Data went on arriving for longer than one response takes.
+    pub fn kept_receiving(&self) -> bool {
+        const PROMPT_RESPONSE_MS: u32 = 10_000;
+        self.activity
+            .is_some_and(|it| it.sent_ms.saturating_sub(it.received_ms) > PROMPT_RESPONSE_MS && it.segments_in >= 10)
+    }
+
+    /// Unread data that cannot be what TLS leaves on a healthy idle connection: a close alert, or session tickets.
     pub fn holds_unread_data(&self) -> bool {
         const CLOSE_ALERT_BYTES: std::ops::RangeInclusive<u32> = 23..=85;
         let unread = self.unread_bytes();
-        unread > 0 && (self.never_read() || !CLOSE_ALERT_BYTES.contains(&unread))
+        unread > 0 && (self.never_read() || !(CLOSE_ALERT_BYTES.contains(&unread) || self.may_hold_tickets()))
+    }
+
+    /// A TLS 1.3 client sends twice in its handshake and reads a certificate in between. The server's tickets come
+    /// after that, and stay unread until the connection is first used.
+    fn may_hold_tickets(&self) -> bool {
+        const CERTIFICATE_BYTES: std::ops::Range<u32> = 600..16_384;
+        const MAX_TICKET_BYTES: u32 = 2048;
+        self.activity.is_some_and(|activity| {
+            let read = activity.bytes_in.wrapping_sub(self.recv_queue);
+            // A round number is a buffer that was filled once from a longer response.
+            let read_a_certificate = CERTIFICATE_BYTES.contains(&read) && !read.is_multiple_of(512);
+            activity.segments_out == 2
+                && activity.segments_in >= 2
+                && read_a_certificate
+                && self.recv_queue <= MAX_TICKET_BYTES
+        })
     }
 
     /// The peer closed as soon as it had answered, rather than after an idle timeout.
     pub fn was_closed_with_its_answer(&self) -> bool {
         const AT_ONCE_MS: u32 = 500;
-        let is_prompt = |ages: Activity| ages.segments_in > 0 && ages.received_ms.abs_diff(ages.acked_ms) <= AT_ONCE_MS;
+        // A close alert comes with the FIN even after an idle timeout, so then only our request can date the answer.
+        let ends_in_an_alert = self.unread_bytes() > 0 && !self.holds_unread_data();
+        let is_prompt = |ages: Activity| {
+            let answered_ms = if ends_in_an_alert { ages.sent_ms } else { ages.received_ms };
+            ages.segments_in > 0 && answered_ms.abs_diff(ages.acked_ms) <= AT_ONCE_MS
+        };
         self.state == TcpState::CloseWait && self.activity.is_some_and(is_prompt)
     }
 

@@ -136,6 +136,22 @@ pub fn judge(points: &[Point], context: Context) -> Trend {
     trend
 }
 
+/// Judges a series from another system. A leak that has reached `limit` can rise no further, and is a leak still.
+pub fn judge_imported(points: &[Point], limit: Option<f64>) -> Trend {
+    const AT_THE_LIMIT: f64 = 0.99;
+    let judge = |points: &[Point]| {
+        let headroom = limit.zip(points.last()).map(|(limit, last)| (limit - last.high).max(0.0));
+        judge(points, Context { headroom, imported: true, was_growing: false })
+    };
+    let whole = judge(points);
+    let is_free = |point: &Point| limit.is_none_or(|limit| point.high < AT_THE_LIMIT * limit);
+    let climb = points.iter().rposition(is_free).and_then(|last_free| points.get(..last_free + 2));
+    let Some(climb) = climb.filter(|_| whole.growth.is_none()).map(judge) else { return whole };
+    let Some(growth) = climb.growth else { return whole };
+    let began_seconds_ago = growth.began_seconds_ago + whole.span_seconds - climb.span_seconds;
+    Trend { shape: climb.shape, growth: Some(Growth { began_seconds_ago, ..growth }), ..whole }
+}
+
 fn chart(points: &[Point], span_seconds: f64) -> Vec<f64> {
     let Some(first) = points.first() else { return Vec::new() };
     let cells = points.len().min(CHART_POINTS);

@@ -1,6 +1,6 @@
 //! `fd_limit`: near the soft limit, through a leak or through load. The remedies are opposite.
 
-use super::{Cause, Chart, Confidence, Finding, Note, Severity, Suspect, Verdict};
+use super::{Cause, Chart, Confidence, Finding, Note, Severity, Suspect};
 use crate::{
     sample::{Class, FdKind, TcpState},
     trend::Shape,
@@ -10,7 +10,7 @@ use crate::{
 /// A leak is to blame once it holds this share of the descriptors.
 const LEAK_SHARE: f64 = 0.2;
 
-pub(super) fn judge(suspect: Suspect, earlier: &[Finding]) -> Option<Finding> {
+pub(super) fn judge(suspect: Suspect, leaks: &[Finding]) -> Option<Finding> {
     let Suspect { case, process, thresholds, .. } = suspect;
     let usage = process.fd_usage().filter(|_| process.fd_share() > 0.0)?;
     let total = case.past.process(process).and_then(|past| past.total.as_ref());
@@ -19,7 +19,6 @@ pub(super) fn judge(suspect: Suspect, earlier: &[Finding]) -> Option<Finding> {
     let severity = Severity::of(usage.share(), thresholds.fd_warning, thresholds.fd_critical)
         .or(peaks_near.map(|_| Severity::Warning))?;
 
-    let leaks: Vec<_> = earlier.iter().filter(|finding| finding.verdict == Verdict::FdLeak).collect();
     let leaked: u64 = leaks.iter().map(|leak| u64::from(leak.leaked)).sum();
     let is_leak = leaked as f64 >= LEAK_SHARE * usage.used as f64 && leaked > 0;
     let nearness = match usage.left() {
@@ -60,7 +59,7 @@ pub(super) fn judge(suspect: Suspect, earlier: &[Finding]) -> Option<Finding> {
 }
 
 fn by_load(suspect: Suspect, severity: Severity, nearness: &str) -> Finding {
-    let Suspect { case, process, thresholds, flows } = suspect;
+    let Suspect { case, process, thresholds, flows, .. } = suspect;
     let open = u64::from(process.open_fds.unwrap_or(0));
     let active = |inbound: bool| {
         let sockets = flows

@@ -184,6 +184,9 @@ pub struct Finding {
     /// The descriptors that a leak accounts for.
     #[serde(skip)]
     pub leaked: u32,
+    /// It spans several processes of the service, and `pid` is just one of them.
+    #[serde(skip)]
+    pub is_shared: bool,
 }
 
 impl Finding {
@@ -213,6 +216,7 @@ impl Finding {
             socket_ages: None,
             namespace_id: None,
             leaked: 0,
+            is_shared: false,
         }
     }
 
@@ -236,6 +240,10 @@ impl Finding {
             None => {}
         }
         self
+    }
+
+    pub fn concerns(&self, service: &Name, netns: NamespaceId) -> bool {
+        self.namespace_id == Some(netns) && self.service.as_ref() == Some(service)
     }
 
     pub fn is_raised(&self) -> bool {

@@ -2,6 +2,8 @@
 
 use std::cmp::Reverse;
 
+use rustc_hash::FxHashMap;
+
 use super::{Cause, Finding, Severity, Verdict};
 use crate::sample::Class;
 
@@ -21,7 +23,17 @@ pub fn arrange(mut findings: Vec<Finding>) -> Vec<Finding> {
         parents[effect] = causes.max_by_key(|cause| (findings[*cause].verdict, Reverse(*cause)));
     }
 
-    let roots: Vec<usize> = (0..findings.len()).map(|at| ancestry(&parents, at).last().unwrap_or(at)).collect();
+    // The same fault in each worker of a service is one incident, led by the gravest.
+    let mut firsts = FxHashMap::default();
+    let mut first_alike = |root: usize| match &findings[root] {
+        it @ Finding { service: Some(service), .. } if it.is_raised() => {
+            *firsts.entry((it.cause, service, it.namespace_id, it.destination, it.listener)).or_insert(root)
+        }
+        _ => root,
+    };
+    let leaders: Vec<_> =
+        (0..findings.len()).map(|at| if parents[at].is_none() { first_alike(at) } else { at }).collect();
+    let roots: Vec<_> = (0..findings.len()).map(|at| leaders[ancestry(&parents, at).last().unwrap_or(at)]).collect();
     let mut gravity = vec![Severity::Info; findings.len()];
     for (finding, root) in findings.iter().zip(&roots) {
         gravity[*root] = gravity[*root].max(finding.severity);
@@ -33,8 +45,8 @@ pub fn arrange(mut findings: Vec<Finding>) -> Vec<Finding> {
     });
 
     let mut incident = 0;
-    let number = |(_, (finding, caused_by)): (usize, (Finding, Option<String>))| {
-        incident += usize::from(caused_by.is_none());
+    let number = |(at, (finding, caused_by)): (usize, (Finding, Option<String>))| {
+        incident += usize::from(roots[at] == at);
         Finding { incident, caused_by, ..finding }
     };
     ordered.into_iter().map(number).collect()
@@ -48,7 +60,8 @@ fn ancestry(parents: &[Option<usize>], from: usize) -> impl Iterator<Item = usiz
 fn leads_to(cause: &Finding, effect: &Finding) -> bool {
     use Cause::*;
     let same_network = cause.namespace_id == effect.namespace_id;
-    let same_process = cause.pid.is_some() && cause.pid == effect.pid;
+    let same_workers = (cause.is_shared || effect.is_shared) && same_network && cause.service == effect.service;
+    let same_process = same_workers || (cause.pid.is_some() && cause.pid == effect.pid);
     let same_destination = same_network && cause.destination.is_some() && cause.destination == effect.destination;
     let calls = |client: &Finding, server: &Finding| {
         let link = client.destination.zip(server.listener);

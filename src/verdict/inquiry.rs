@@ -44,6 +44,7 @@ impl Symptom {
                     "connection is not available",
                     "pool is full",
                     "pool exhausted",
+                    "queuepool limit",
                 ],
             ),
             Self::Enfile => (Some(libc::ENFILE), &["open files in system", "file table overflow", "file-max limit"]),
@@ -65,25 +66,19 @@ impl Symptom {
         }
     }
 
-    fn can_come_from(self, finding: &Finding) -> bool {
+    pub fn can_come_from(self, cause: Cause) -> bool {
         use Cause::*;
-        let is_tcp_ports = matches!(finding.cause, TimeWaitChurn | HeldConnections | BindBeforeConnect);
+        let is_tcp_ports = matches!(cause, TimeWaitChurn | HeldConnections | BindBeforeConnect);
         match self {
-            Self::Emfile => matches!(finding.cause, LimitByLeak | LimitByLoad | InotifyInstances),
-            Self::Enfile => finding.cause == FileMax,
+            Self::Emfile => matches!(cause, LimitByLeak | LimitByLoad | InotifyInstances),
+            Self::Enfile => cause == FileMax,
             Self::Eaddrnotavail => is_tcp_ports,
-            Self::Eaddrinuse => finding.verdict == Verdict::PortExhaustion,
-            Self::Eagain => finding.cause == UdpPorts,
-            Self::Enobufs => finding.cause == TcpMemory,
-            Self::Etimedout => {
-                matches!(finding.verdict, Verdict::Upstream | Verdict::Overload) || finding.cause == Conntrack
-            }
+            Self::Eaddrinuse => cause.verdict() == Verdict::PortExhaustion,
+            Self::Eagain => cause == UdpPorts,
+            Self::Enobufs => cause == TcpMemory,
+            Self::Etimedout => matches!(cause.verdict(), Verdict::Upstream | Verdict::Overload) || cause == Conntrack,
             Self::PoolTimeout => {
-                finding.destination.is_some()
-                    && matches!(
-                        finding.cause,
-                        Slow | Unreachable | NotReading | Leak(Class::CloseWait | Class::IdleConnections)
-                    )
+                matches!(cause, Slow | Unreachable | NotReading | Leak(Class::CloseWait | Class::IdleConnections))
             }
         }
     }
@@ -200,11 +195,14 @@ pub struct Inquiry {
 pub fn answer(error: Symptom, case: Case, findings: &[Finding], newest_capture: Option<&str>) -> Inquiry {
     let culprits: Vec<_> = findings
         .iter()
-        .filter(|finding| (finding.is_raised() || finding.muted) && error.can_come_from(finding))
+        .filter(|finding| (finding.is_raised() || finding.muted) && error.can_come_from(finding.cause))
+        .filter(|finding| error != Symptom::PoolTimeout || finding.listener.is_none())
         .collect();
     let explained_by = culprits.iter().map(|finding| finding.cause.to_string()).collect();
     let mut ruled_out = headroom(error, case);
-    ruled_out.retain(|(verdicts, _)| !culprits.iter().any(|finding| finding.cause.is_called(verdicts)));
+    // A few slow requests raise no alarm, yet each of them can time out.
+    let lesser: Vec<_> = findings.iter().filter(|it| !it.is_raised() && error.can_come_from(it.cause)).collect();
+    ruled_out.retain(|(verdicts, _)| !culprits.iter().chain(&lesser).any(|finding| finding.cause.is_called(verdicts)));
     let mut inquiry = Inquiry {
         error,
         explained_by,
@@ -226,6 +224,9 @@ pub fn answer(error: Symptom, case: Case, findings: &[Finding], newest_capture: 
             .look_next
             .push(Note::new("leak", "The leak reported here is the likely cause, if the process has restarted since"));
     }
+    inquiry
+        .look_next
+        .extend(lesser.iter().take(3).map(|it| Note::new(it.cause.name(), format!("{}: {}", it.summary, it.outlook))));
     inquiry.look_next.extend(error.elsewhere().iter().map(|(code, text)| Note::new(code, *text)));
     inquiry.look_next.push(Note::new(
         "captures",
@@ -319,6 +320,7 @@ mod tests {
             ("dial tcp 127.0.0.1:24: connect: cannot assign requested address", Eaddrnotavail),
             ("Error: connect EADDRNOTAVAIL 127.0.0.1:443 - Local (0.0.0.0:0)", Eaddrnotavail),
             ("OSError: [Errno 98] Address already in use", Eaddrinuse),
+            ("QueuePool limit of size 5 overflow 10 reached, connection timed out, timeout 30", PoolTimeout),
             ("errno: -23", Enfile),
             ("99", Eaddrnotavail),
             ("emfile", Emfile),

@@ -1,6 +1,8 @@
 //! From observations to findings. Everything here is pure: no I/O and no clock.
 
+mod accept_queue;
 mod cause;
+mod crew;
 mod fd_leak;
 mod fd_limit;
 mod finding;
@@ -20,9 +22,11 @@ use crate::{
     ports::Pool,
     rules::{Mute, Rules, Thresholds},
     runbook,
-    sample::{Endpoint, Flow, Peer, Process, Sample},
+    sample::{Endpoint, Flow, Peer, Process, Sample, TcpSocket},
     survey::Survey,
+    trend::{CRITICAL_SECONDS, Trend},
 };
+use crew::Crew;
 
 /// Everything that a verdict may look at.
 #[derive(Clone, Copy)]
@@ -39,12 +43,20 @@ struct Suspect<'a> {
     process: &'a Process,
     flows: &'a [Flow<'a>],
     thresholds: &'a Thresholds,
+    /// Its large unread responses were left behind one by one, so they are no streams that it has stopped reading.
+    abandons_responses: bool,
 }
 
 impl<'a> Suspect<'a> {
     fn new(case: Case<'a>, process: &'a Process) -> Self {
         let thresholds = case.rules.thresholds_for(&process.service);
-        Self { case, process, flows: case.survey.census.owned_by(process), thresholds }
+        let flows = case.survey.census.owned_by(process);
+        Self { case, process, flows, thresholds, abandons_responses: fd_leak::abandons_responses(flows) }
+    }
+
+    /// Data that keeps coming, or would if there were room; unlike one response that was left behind.
+    fn is_a_stream(&self, socket: &TcpSocket) -> bool {
+        socket.kept_receiving() || (socket.holds_up_its_sender() && !self.abandons_responses)
     }
 
     /// The fullest pool that leads to `destination`.
@@ -64,16 +76,18 @@ impl<'a> Suspect<'a> {
 /// All findings, grouped into incidents: the gravest incident first, and in each the root cause first.
 pub fn judge(case: Case) -> Vec<Finding> {
     let sample = case.survey.sample;
-    let mut findings = Vec::new();
+    let crews = Crew::all(case);
+    let mut findings: Vec<_> = crews.iter().flat_map(upstream::judge).collect();
+    let gave_up: Vec<_> = crews.iter().filter_map(|crew| overload::clients_gave_up(crew, &findings)).collect();
     for process in sample.selected() {
         let suspect = Suspect::new(case, process);
-        let mut own = upstream::judge(suspect);
-        own.extend(overload::judge(suspect, &own));
-        own.extend(fd_leak::judge(suspect, &own));
-        own.extend(fd_limit::judge(suspect, &own));
-        findings.append(&mut own);
+        findings.extend(suspect.flows.iter().filter_map(|flow| overload::not_reading(suspect, flow)));
+        let leaks = fd_leak::judge(suspect, &gave_up);
+        findings.extend(fd_limit::judge(suspect, &leaks));
+        findings.extend(leaks);
     }
-    findings.extend(overload::accept_queues(case));
+    findings.extend(accept_queue::judge(case, &gave_up));
+    findings.extend(gave_up);
     findings.extend(upstream::retry_storms(case));
     findings.extend(port_exhaustion::judge(case));
     findings.extend(host_limit::judge(case));
@@ -88,12 +102,22 @@ pub fn status(findings: &[Finding], sample: &Sample) -> Status {
     Status::of(findings.iter().map(|finding| finding.severity).max(), is_blind)
 }
 
+/// How grave a bare series of counts is, by the same rules as a live process.
+pub fn of_series(trend: &Trend, limit: Option<f64>) -> Option<Severity> {
+    let Thresholds { fd_warning, fd_critical, .. } = Thresholds::default();
+    let is_soon = limit.and_then(|limit| trend.seconds_until(limit)).is_some_and(|left| left <= CRITICAL_SECONDS);
+    let by_level = limit.zip(trend.chart.last()).and_then(|(limit, last)| {
+        let peaks_near = trend.peak >= fd_warning * limit;
+        Severity::of(last / limit, fd_warning, fd_critical).or(peaks_near.then_some(Severity::Warning))
+    });
+    trend.growth.map(|_| Severity::critical_if(is_soon)).max(by_level)
+}
+
 fn finish(finding: &mut Finding, sample: &Sample, rules: &Rules) {
     finding.netns = finding.namespace_id.and_then(|id| sample.namespace(id)).map(|namespace| namespace.name.clone());
     finding.destination_name =
         finding.destination.and_then(|destination| rules.destination_names.get(&destination)).cloned();
-    finding.remedies =
-        runbook::remedies(finding.cause, finding.pid.and_then(|pid| sample.process(pid)), finding.listener.is_some());
+    finding.remedies = runbook::remedies(finding, finding.pid.and_then(|pid| sample.process(pid)));
     if let Some(mute) = rules.mutes.iter().find(|mute| silences(mute, finding)) {
         let reason = mute.reason.as_ref().map_or(String::new(), |reason| format!(": {reason}"));
         finding.evidence.push(Note::new("muted", format!("Muted in the settings{reason}")));

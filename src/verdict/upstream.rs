@@ -1,37 +1,35 @@
 //! `upstream`: an outside system is slow or out of reach, and the service waits or retries.
 
-use super::{Case, Cause, Chart, Confidence, Finding, Note, Severity, Suspect, quantile, sorted};
+use super::{
+    Case, Cause, Chart, Confidence, Finding, Note, Severity,
+    crew::{A_SMALL_POOL, Crew},
+    quantile, sorted,
+};
 use crate::{
     rules::MANY_REQUESTS,
-    sample::{Endpoint, Flow, Peer, TcpState},
+    sample::{Endpoint, Peer, TcpState},
     words::{count, duration, percent, plural, rate},
 };
 
-/// Apache HttpClient allows five connections to a route unless told otherwise, so five can be a whole pool.
-const A_SMALL_POOL: usize = 5;
 /// One burst of new connections is a pool filling, not a storm.
 const MIN_STORM_SECONDS: f64 = 2.0;
 
-pub(super) fn judge(suspect: Suspect) -> Vec<Finding> {
-    let outbound = suspect.flows.iter().filter(|flow| flow.sockets.len() >= A_SMALL_POOL);
-    let both = |flow: &Flow| {
-        let destination = flow.destination()?;
-        Some([unreachable(suspect, flow, destination), slow(suspect, flow, destination)])
-    };
-    outbound.filter_map(both).flatten().flatten().collect()
+pub(super) fn judge(crew: &Crew) -> Vec<Finding> {
+    let Peer::Destination(destination) = crew.peer else { return Vec::new() };
+    [unreachable(crew, destination), slow(crew, destination)].into_iter().flatten().collect()
 }
 
-fn slow(suspect: Suspect, flow: &Flow, destination: Endpoint) -> Option<Finding> {
-    let Suspect { case, process, thresholds, .. } = suspect;
-    let waits =
-        sorted(flow.sockets.iter().filter_map(|socket| socket.wait()).filter(|wait| *wait >= thresholds.slow_after));
+fn slow(crew: &Crew, destination: Endpoint) -> Option<Finding> {
+    let Crew { case, lead, thresholds, .. } = *crew;
+    let waiting = || crew.in_state(TcpState::Established).filter_map(|socket| Some((socket, socket.wait()?)));
+    let waits = sorted(waiting().map(|(_, wait)| wait).filter(|wait| *wait >= thresholds.slow_after));
     if waits.len() < A_SMALL_POOL {
         return None;
     }
     let (typical, longest) = (quantile(&waits, 0.5), quantile(&waits, 1.0));
-    let usual_waits = case.past.destination(flow.namespace.id, destination).map_or(&[][..], |past| &past.usual_waits);
-    let usual = usual_waits.iter().find(|(service, _)| *service == process.service).map(|(_, usual)| *usual);
-    let open = flow.count(TcpState::Established);
+    let usual_waits = case.past.destination(lead.netns, destination).map_or(&[][..], |past| &past.usual_waits);
+    let usual = usual_waits.iter().find(|(service, _)| *service == lead.service).map(|(_, usual)| *usual);
+    let open = crew.count(TcpState::Established);
     let is_many = waits.len() >= MANY_REQUESTS;
     let is_raised = match usual {
         Some(usual) => {
@@ -44,8 +42,8 @@ fn slow(suspect: Suspect, flow: &Flow, destination: Endpoint) -> Option<Finding>
     };
     let confidence = if usual.is_some() { Confidence::High } else { Confidence::Medium };
     let severity = if is_raised { Severity::Warning } else { Severity::Info };
-    let summary = format!("{process} is waiting on {}, which is slow to answer", case.rules.describe(destination));
-    let mut finding = Finding::new(Cause::Slow, severity, confidence, summary).about(process).towards(flow.peer);
+    let summary = format!("{crew} is waiting on {}, which is slow to answer", case.rules.describe(destination));
+    let mut finding = crew.claim(Finding::new(Cause::Slow, severity, confidence, summary));
     finding.outlook = format!(
         "{} unanswered for {}, the longest for {}",
         plural(waits.len(), "request"),
@@ -54,8 +52,9 @@ fn slow(suspect: Suspect, flow: &Flow, destination: Endpoint) -> Option<Finding>
     );
     finding.socket_ages = Some(Chart::histogram(&waits, 24));
 
-    let threads = if waits.len() * 2 >= process.threads as usize && waits.len() <= process.threads as usize {
-        format!("; at one thread each, that blocks {} of its {}", count(waits.len()), plural(process.threads, "thread"))
+    let threads: usize = crew.members.iter().map(|(process, _)| process.threads as usize).sum();
+    let threads = if (waits.len()..=2 * waits.len()).contains(&threads) {
+        format!("; at one thread each, that blocks {} of its {}", count(waits.len()), plural(threads, "thread"))
     } else {
         String::new()
     };
@@ -64,17 +63,17 @@ fn slow(suspect: Suspect, flow: &Flow, destination: Endpoint) -> Option<Finding>
         count(waits.len()),
         plural(open, "connection")
     );
-    let waiting = Note::new("waiting_requests", text).count("requests", waits.len()).count("connections", open);
-    finding.evidence.push(waiting.figure("median_wait_seconds", typical).figure("longest_wait_seconds", longest));
+    let note = Note::new("waiting_requests", text).count("requests", waits.len()).count("connections", open);
+    finding.evidence.push(note.figure("median_wait_seconds", typical).figure("longest_wait_seconds", longest));
     finding.evidence.push(match usual {
         Some(usual) => Note::new("usual_wait", format!("Its usual wait is {}", duration(usual)))
             .figure("usual_wait_seconds", usual),
         None => Note::new(
             "may_be_long_polling",
-            "Long polling looks the same; the agent learns the usual wait and tells them apart",
+            "Long polling looks the same, as does a last message that needs no reply; the agent learns the usual wait",
         ),
     });
-    let unacknowledged = flow.sockets.iter().filter(|socket| socket.wait().is_some() && socket.send_queue > 0).count();
+    let unacknowledged = waiting().filter(|(socket, _)| socket.send_queue > 0).count();
     if unacknowledged * 2 > waits.len() {
         let text = format!(
             "{} of the requests are not even acknowledged: the peer is not reading, or the path is down",
@@ -88,25 +87,23 @@ fn slow(suspect: Suspect, flow: &Flow, destination: Endpoint) -> Option<Finding>
     Some(finding)
 }
 
-fn unreachable(suspect: Suspect, flow: &Flow, destination: Endpoint) -> Option<Finding> {
+fn unreachable(crew: &Crew, destination: Endpoint) -> Option<Finding> {
     let retries = sorted(
-        flow.in_state(TcpState::SynSent)
+        crew.in_state(TcpState::SynSent)
             .filter(|socket| socket.retransmits > 0)
             .map(|socket| socket.retransmits.into()),
     );
     if retries.len() < A_SMALL_POOL {
         return None;
     }
-    let (connecting, most_retries) = (flow.count(TcpState::SynSent), quantile(&retries, 1.0) as u64);
-    let working = flow.count(TcpState::Established);
+    let (connecting, most_retries) = (crew.count(TcpState::SynSent), quantile(&retries, 1.0) as u64);
+    let working = crew.count(TcpState::Established);
     // A few lost SYNs among many good connections are packet loss.
     if retries.len() * 20 < working {
         return None;
     }
-    let summary = format!("{} cannot connect to {}", suspect.process, suspect.case.rules.describe(destination));
-    let mut finding = Finding::new(Cause::Unreachable, Severity::Warning, Confidence::High, summary)
-        .about(suspect.process)
-        .towards(flow.peer);
+    let summary = format!("{crew} cannot connect to {}", crew.case.rules.describe(destination));
+    let mut finding = crew.claim(Finding::new(Cause::Unreachable, Severity::Warning, Confidence::High, summary));
     finding.outlook =
         format!("{} get no reply, and each can hang for about 2 min", plural(connecting, "connection attempt"));
     let text = format!(

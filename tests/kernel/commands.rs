@@ -11,6 +11,7 @@ crate::tests![
     text_fits_a_narrow_terminal_without_colour,
     an_error_with_no_present_cause_says_where_to_look,
     trend_reads_standard_input_and_forecasts,
+    trend_tells_of_a_limit_that_is_reached,
     explain_and_a_closed_pipe,
 ];
 
@@ -119,7 +120,26 @@ fn trend_reads_standard_input_and_forecasts() {
     assert_eq!([&report.0["status"], &judge(590).0["status"]], ["warning", "critical"]);
 }
 
+fn trend_tells_of_a_limit_that_is_reached() {
+    let row = |minute: u32| {
+        let (stuck, crashing) = ((100 + 3 * minute).min(1024), 100 + minute % 47 * 20);
+        let ended = if minute < 300 { "200" } else { "" };
+        format!("{},{stuck},{crashing},1020,{ended}\n", 1_790_000_000 + minute * 60)
+    };
+    let rows: String = (0..720).map(row).collect();
+    fs::write("history.csv", format!("Time,stuck,crashing,full,ended\n{rows}")).unwrap();
+    let report = Report::of(&mut sockwatch("trend history.csv --limit 1024"));
+    let verdicts = report.list("series").iter().map(|it| (it["status"].as_str().unwrap(), it["leak"] == true));
+    let expected = [("critical", true), ("warning", false), ("critical", false), ("ok", false)];
+    assert_eq!(verdicts.collect::<Vec<_>>(), expected, "{report:?}");
+    let text = run(sockwatch("trend history.csv --limit 1024").env("COLUMNS", "120")).out;
+    for words in ["1 leak in 4 series; 2 near the limit", "It ended 7 h before", "falls at restarts"] {
+        assert!(text.contains(words), "{text}");
+    }
+}
+
 fn explain_and_a_closed_pipe() {
+    assert!(run(&mut sockwatch("explain EMFILE")).out.contains("host_limit/inotify_instances"));
     assert!(run(&mut sockwatch("explain fd_leak/directories")).out.contains("Files.list"));
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);

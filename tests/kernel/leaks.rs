@@ -20,6 +20,8 @@ crate::tests![
     unread_responses_are_dated_in_one_look,
     a_small_pool_stuck_on_unread_responses_is_an_outage,
     unread_responses_on_open_connections_are_a_leak_too,
+    large_responses_left_one_by_one_are_a_leak,
+    an_unused_tls_pool_with_unread_tickets_is_healthy,
     an_idle_pool_left_with_close_alerts_is_healthy,
     buffered_responses_that_are_never_closed,
     a_pool_that_the_server_times_out_one_by_one_is_healthy,
@@ -37,10 +39,13 @@ crate::tests![
     one_file_many_times,
     deleted_files_give_their_bytes,
     pipes_and_event_loops,
+    an_event_loop_counts_its_socket_pair,
     unix_sockets_say_where_they_point,
     udp_sockets_say_where_they_point,
     a_store_with_many_files_is_healthy,
     a_leak_at_the_limit_is_one_incident,
+    a_leak_in_every_worker_is_one_incident,
+    files_stuck_at_the_limit_may_be_either,
 ];
 
 fn unread_responses_are_dated_in_one_look() {
@@ -74,6 +79,29 @@ fn unread_responses_on_open_connections_are_a_leak_too() {
     expect(orders(|| many(50, || send(BROKER))), &["fd_leak/idle_connections"]);
 }
 
+fn large_responses_left_one_by_one_are_a_leak() {
+    broker(BROKER, |mut connection| connection.write_all(&[7; 60_000]).and_then(|()| hangs(connection)));
+    let pid = orders(|| (soft_limit(100), leak(40, || send(BROKER))));
+    let report = expect(pid, &["fd_leak/idle_connections", "fd_limit/leak"]);
+    assert_eq!(report.finding("fd_leak/idle_connections")["remedies"][1]["code"], "close_response");
+}
+
+fn an_unused_tls_pool_with_unread_tickets_is_healthy() {
+    broker(BROKER, |mut connection| {
+        for flight in [1324, 510] {
+            connection.read_exact(&mut [0; 5])?;
+            connection.write_all(&vec![23; flight])?;
+        }
+        hangs(connection)
+    });
+    let handshake = || {
+        let mut connection = send(BROKER)?;
+        connection.read_exact(&mut [0; 1324])?;
+        connection.write_all(b"ready").map(|()| connection)
+    };
+    expect_nothing(orders(|| many(50, handshake)));
+}
+
 fn an_idle_pool_left_with_close_alerts_is_healthy() {
     broker(BROKER, |mut connection| {
         connection.read_exact(&mut [0; 5])?;
@@ -96,6 +124,11 @@ fn a_pool_that_the_server_times_out_one_by_one_is_healthy() {
         answers(connection)
     });
     expect_nothing(orders(|| many(40, || (ask(BROKER), pause(100)))));
+    broker("127.0.0.8:443", |mut connection| {
+        connection.set_read_timeout(Some(std::time::Duration::from_secs(1)))?;
+        answers(connection.try_clone()?).or_else(|_| connection.write_all(&[21; 24]))
+    });
+    expect_nothing(orders(|| many(40, || (ask("127.0.0.8:443"), pause(100)))));
 }
 
 fn a_client_for_each_request_over_ipv6() {
@@ -212,6 +245,12 @@ fn pipes_and_event_loops() {
     expect_nothing(spawn("netty", || many(128, selector)));
 }
 
+fn an_event_loop_counts_its_socket_pair() {
+    let pid = orders(|| many(500, || (Epoll::new(EpollCreateFlags::empty()), UnixStream::pair())));
+    let report = expect(pid, &["fd_leak/event_loops"]);
+    assert_eq!(report.evidence("fd_leak/event_loops", "descriptors")["descriptors"], 1500);
+}
+
 fn unix_sockets_say_where_they_point() {
     let daemon = spawn("daemon", || {
         let listener = UnixListener::bind("daemon.sock").unwrap();
@@ -236,6 +275,24 @@ fn a_store_with_many_files_is_healthy() {
             segments.push_back(numbered_file());
         });
     }));
+}
+
+fn a_leak_in_every_worker_is_one_incident() {
+    broker(BROKER, rejects);
+    many(6, || orders(|| many(30, || send(BROKER))));
+    let arguments = format!("{QUICK} --watch 0s --name orders");
+    let report = until(|| diagnose(&arguments), |report| report.raised() == ["fd_leak/close_wait"; 6]);
+    assert!(report.list("findings").iter().all(|finding| finding["incident"] == 1));
+    let text = run(&mut sockwatch(&format!("diagnose {arguments}"))).out;
+    assert!(text.matches("CRITICAL").count() == 1 && text.contains("The same in 5 more processes"), "{text}");
+}
+
+fn files_stuck_at_the_limit_may_be_either() {
+    let report = expect(orders(|| (many(297, numbered_file), soft_limit(300))), &["fd_limit/load"]);
+    let finding = report.finding("fd_limit/load");
+    let remedies: Vec<_> = finding["remedies"].as_array().unwrap().iter().map(|remedy| &remedy["code"]).collect();
+    assert_eq!(remedies, ["raise_limit_to_tell", "limit_shell"]);
+    assert_eq!(finding["confidence"], "low");
 }
 
 fn a_leak_at_the_limit_is_one_incident() {

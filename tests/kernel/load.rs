@@ -9,6 +9,8 @@ use crate::stage::{net::*, product::*, *};
 crate::tests![
     real_clients_against_a_low_limit,
     a_slow_broker_is_the_root_of_the_chain,
+    a_slow_broker_blocks_workers_that_hold_one_call_each,
+    a_few_slow_calls_may_explain_a_timeout,
     a_slow_broker_on_reused_connections,
     streams_that_only_write_are_healthy,
     a_broker_that_drops_syns,
@@ -52,6 +54,40 @@ fn a_slow_broker_is_the_root_of_the_chain() {
     let report = expect(pid, &["upstream/slow", "overload/clients_gave_up", "overload/accept_queue"]);
     assert!(report.list("findings").iter().all(|finding| finding["incident"] == 1));
     assert_eq!(report.evidence("upstream/slow", "waiting_requests")["requests"], 30);
+}
+
+fn a_slow_broker_blocks_workers_that_hold_one_call_each() {
+    broker(BROKER, hangs);
+    orders(|| {
+        let listener = listen(FRONT, 2048);
+        let work = |listener: std::net::TcpListener| {
+            background(move || drop(listener.accept().and_then(|_client| ask(BROKER))))
+        };
+        (many(24, || orders(|| work(listener.try_clone().unwrap()))), listener)
+    });
+    let look = || diagnose(&format!("{QUICK} --watch 0s --name orders"));
+    let patient = spawn("browser", || many(24, || send(FRONT)));
+    let report = until(look, |report| {
+        report.raised() == ["upstream/slow"] && report.evidence("upstream/slow", "waiting_requests")["requests"] == 24
+    });
+    assert!(report.finding("upstream/slow")["summary"].as_str().unwrap().starts_with("orders (24 processes"));
+
+    spawn("browser", || drop(many(40, || send(FRONT))));
+    let chain = ["upstream/slow", "overload/clients_gave_up"];
+    let is_told_by = |report: &Report, code: &str| {
+        report.raised() == chain && report.finding(chain[1])["evidence"][0]["code"] == code
+    };
+    assert_eq!(until(look, |report| is_told_by(report, "accept_queue")).finding(chain[1])["caused_by"], chain[0]);
+    end(patient);
+    assert_eq!(until(look, |report| is_told_by(report, "abandoned_requests")).finding(chain[1])["caused_by"], chain[0]);
+}
+
+fn a_few_slow_calls_may_explain_a_timeout() {
+    broker(BROKER, hangs);
+    let pid = orders(|| many(6, || send(BROKER)));
+    let look = || diagnose(&format!("{QUICK} --watch 0s --pid {pid} --error 'Read timed out'"));
+    let report = until(look, |report| report.0["error"]["look_next"][0]["code"] == "slow");
+    assert!(report.raised().is_empty() && !report.0["error"]["ruled_out"].to_string().contains("upstream"));
 }
 
 fn a_slow_broker_on_reused_connections() {

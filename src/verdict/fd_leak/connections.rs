@@ -1,7 +1,7 @@
 //! Leaks of TCP connections: `close_wait`, `idle_connections` and `half_closed`.
 
 use super::{
-    super::{Cause, Chart, Confidence, Finding, Note, Suspect, overload::is_a_stream, sorted},
+    super::{Chart, Confidence, Finding, Note, Suspect, sorted},
     Leak, Pace,
     ages::{self, Arrivals},
     presses_on_the_limit,
@@ -29,13 +29,26 @@ const STATES: [(Class, TcpState); 3] = [
     (Class::HalfClosed, TcpState::FinWait2),
 ];
 
-pub(super) fn judge(suspect: Suspect, earlier: &[Finding]) -> Vec<Leak> {
+/// Streams stall together, when their reader does. Large responses that were each asked for at another time, and then
+/// left, were abandoned.
+pub fn abandons_responses(flows: &[Flow]) -> bool {
+    let outbound = flows.iter().filter(|flow| !flow.peer.is_inbound());
+    let large = outbound
+        .flat_map(|flow| flow.in_state(TcpState::Established))
+        .filter(|socket| socket.holds_up_its_sender() && !socket.kept_receiving());
+    let requests = large.filter_map(|socket| socket.activity).filter(|activity| activity.segments_out > 0);
+    let ages = sorted(requests.map(|activity| f64::from(activity.sent_ms) / 1000.0));
+    ages.len() >= MIN_STALE && ages::read(&ages).spread_out
+}
+
+pub(super) fn judge(suspect: Suspect, gave_up: &[Finding]) -> Vec<Leak> {
     let mut leaks = Vec::new();
     let is_explained = |flow: &&Flow, class| {
-        let gave_up = |finding: &Finding| {
-            finding.cause == Cause::ClientsGaveUp && finding.listener.map(Peer::Listener) == Some(flow.peer)
+        let explains = |finding: &Finding| {
+            finding.listener.map(Peer::Listener) == Some(flow.peer)
+                && finding.concerns(&suspect.process.service, flow.namespace.id)
         };
-        class == Class::CloseWait && earlier.iter().any(gave_up)
+        class == Class::CloseWait && gave_up.iter().any(explains)
     };
     for (class, state) in STATES {
         let (mut outbound, mut cleared) = (Vec::new(), Vec::new());
@@ -85,7 +98,7 @@ impl<'a> Pile<'a> {
             Some(silence) => {
                 silence >= 1.0
                     && socket.wait().is_none()
-                    && !(socket.recv_queue > 0 && (is_inbound || is_a_stream(socket)))
+                    && !(socket.recv_queue > 0 && (is_inbound || suspect.is_a_stream(socket)))
             }
             None => !is_inbound,
         };
@@ -326,10 +339,8 @@ impl<'a> Pile<'a> {
         let with_data = self.sockets.iter().filter(|socket| socket.holds_unread_data()).count();
         let used_once =
             self.sockets.iter().filter(|socket| socket.activity.is_some_and(|activity| activity.used_once())).count();
-        if unread > 0 || with_data * 2 > total {
-            let data = if self.is_inbound() { "request" } else { "response" };
-            text += &format!("; {} hold an unread {data}", percent(with_data as f64 / total as f64));
-        } else if self.class == Class::IdleConnections && used_once * 2 > total {
+        let has_unread = unread > 0 || with_data * 2 > total;
+        if !has_unread && self.class == Class::IdleConnections && used_once * 2 > total {
             text += &format!("; {} were used just once", percent(used_once as f64 / total as f64));
         }
         leak.evidence.push(
@@ -338,6 +349,12 @@ impl<'a> Pile<'a> {
                 .count("stale_sockets", stale)
                 .count("unread_sockets", with_data),
         );
+        if has_unread {
+            let (code, data) =
+                if self.is_inbound() { ("unread_requests", "request") } else { ("unread_responses", "response") };
+            let text = format!("{} hold an unread {data}", percent(with_data as f64 / total as f64));
+            leak.evidence.push(Note::new(code, text).count("sockets", with_data));
+        }
         if self.peer.is_none() {
             let rules = self.suspect.case.rules;
             let destinations = self.destinations();

@@ -31,13 +31,29 @@ fn implausible(class: Class, process: &Process) -> Option<u32> {
 }
 
 pub(super) fn judge(suspect: Suspect) -> Vec<Leak> {
-    suspect
-        .process
-        .holdings()
-        .iter()
-        .filter(|holding| holding.count >= 20)
-        .filter_map(|holding| judge_one(suspect, holding))
-        .collect()
+    let holdings = suspect.process.holdings().iter().filter(|holding| holding.count >= 20);
+    let mut leaks: Vec<_> = holdings.filter_map(|holding| judge_one(suspect, holding)).collect();
+    if let Some(at) = leaks.iter().position(|leak| wakes_event_loops(suspect.process, leak)) {
+        let wakers = leaks.swap_remove(at);
+        leaks.retain(|leak| leak.class != Class::EventLoops);
+        leaks.push(as_event_loops(suspect.process, wakers));
+    }
+    leaks
+}
+
+/// An event loop wakes itself through both ends of a socket pair (asyncio) or a pipe (older JVMs).
+fn wakes_event_loops(process: &Process, leak: &Leak) -> bool {
+    let ends = 2 * process.count_of(FdKind::Epoll);
+    matches!(leak.class, Class::UnixSockets | Class::Pipes) && leak.count.abs_diff(ends) <= 4 + ends / 20
+}
+
+fn as_event_loops(process: &Process, mut leak: Leak) -> Leak {
+    let loops = process.count_of(FdKind::Epoll);
+    let text = format!("{}, each with two {} to wake it", plural(loops, "epoll instance"), noun(leak.class));
+    leak.evidence[0] = Note::new("descriptors", text).count("descriptors", leak.count + loops);
+    leak.evidence.extend(matching_threads(process));
+    let pace = leak.pace.map(|pace| Pace { per_second: pace.per_second * 1.5, ..pace });
+    Leak { class: Class::EventLoops, what: noun(Class::EventLoops).to_owned(), count: leak.count + loops, pace, ..leak }
 }
 
 fn judge_one(suspect: Suspect, holding: &Holding) -> Option<Leak> {

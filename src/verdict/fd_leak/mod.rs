@@ -5,6 +5,8 @@ mod ages;
 mod connections;
 mod kinds;
 
+pub(super) use connections::abandons_responses;
+
 use super::{Cause, Ceiling, Chart, Confidence, Finding, Forecast, Note, Severity, Suspect};
 use crate::{
     history::Turnover,
@@ -88,9 +90,9 @@ impl Leak {
     }
 }
 
-/// `earlier` holds the process's other findings, which may explain a pile.
-pub(super) fn judge(suspect: Suspect, earlier: &[Finding]) -> Vec<Finding> {
-    let mut leaks = connections::judge(suspect, earlier);
+/// `gave_up` holds the listeners whose CLOSE_WAIT is already explained.
+pub(super) fn judge(suspect: Suspect, gave_up: &[Finding]) -> Vec<Finding> {
+    let mut leaks = connections::judge(suspect, gave_up);
     leaks.extend(kinds::judge(suspect));
     // Several leaks eat one limit together.
     let all_per_second = leaks.iter().filter_map(|leak| leak.pace).map(|pace| pace.per_second).sum();
