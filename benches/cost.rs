@@ -141,6 +141,9 @@ fn quiet() {
     broker(BROKER, answers);
     for number in 0..300 {
         spawn(format!("daemon{}", number % 60), || {
+            if number % 10 == 0 {
+                every(1000, || ());
+            }
             (many(10, numbered_file), many(usize::from(number % 5 == 0), || ask(BROKER)))
         });
     }

@@ -5,6 +5,7 @@ mod cgroup;
 mod closes;
 mod fd_dir;
 mod holdings;
+mod limit;
 mod namespaces;
 mod netlink;
 mod patience;
@@ -13,6 +14,7 @@ mod proc_net;
 mod program;
 mod selection;
 mod service;
+mod sleepers;
 mod sockets;
 mod sysctl;
 mod table;
@@ -28,12 +30,14 @@ use std::{
 };
 
 use nix::time::ClockId;
+use procfs::ProcError;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use autopsy::examine_dead_sockets;
 use closes::CloseListener;
 use namespaces::{Index, Remembered, Visit};
 pub use selection::Selector;
+use sleepers::Sleepers;
 use sockets::Door;
 use tracked::Tracked;
 
@@ -76,6 +80,7 @@ pub struct Collector {
     epoch: Epoch,
     processes: FxHashMap<Pid, Tracked>,
     namespaces: FxHashMap<NamespaceId, Remembered>,
+    sleepers: Sleepers,
     names: service::Names,
     executables: program::Executables,
     closes: Option<CloseListener>,
@@ -95,6 +100,7 @@ impl Collector {
             epoch: 0,
             processes: FxHashMap::default(),
             namespaces: FxHashMap::default(),
+            sleepers: Sleepers::default(),
             executables: program::Executables::default(),
         }
     }
@@ -144,26 +150,17 @@ impl Collector {
     fn list_processes(&mut self, blind_spots: &mut Vec<BlindSpot>) {
         const FIX: &str = "Run as root, with /proc mounted for this PID namespace.";
         let mut failure = None;
-        let listing = procfs::process::all_processes().map_err(|error| failure = Some(error));
-        for process in listing.into_iter().flatten() {
-            let (process, stat) = match process.and_then(|process| process.stat().map(|stat| (process, stat))) {
-                Ok(found) => found,
-                Err(procfs::ProcError::NotFound(_)) => continue,
-                Err(procfs::ProcError::Io(error, _)) if error.raw_os_error() == Some(libc::ESRCH) => continue,
+        self.sleepers.next_sample();
+        let listing = std::fs::read_dir("/proc").map_err(|error| failure = Some(error.into()));
+        for pid in listing.into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()) {
+            match self.read_process(pid) {
+                Ok(()) | Err(ProcError::NotFound(_)) => {}
+                Err(ProcError::Io(error, _)) if error.raw_os_error() == Some(libc::ESRCH) => {}
                 Err(error) => {
+                    self.sleepers.forget(pid);
                     failure = Some(error);
-                    continue;
                 }
-            };
-            let (Some(pid), Some(task)) = (Pid::new(stat.pid as u32), tracked::live_task(&process, &stat)) else {
-                continue;
-            };
-            let key = ProcessKey { pid, start_ticks: stat.starttime };
-            let tracked = self.processes.entry(pid).or_insert_with(|| Tracked::new(key, self.epoch));
-            if tracked.key != key {
-                *tracked = Tracked::new(key, self.epoch);
             }
-            tracked.update(&process, &stat, task, self.epoch, &mut self.names);
         }
         self.processes.retain(|_, process| process.listed_in == self.epoch && process.netns != 0);
 
@@ -179,6 +176,31 @@ impl Collector {
         } else if !self.processes.contains_key(&Pid::MIN) {
             blind_spots.push(BlindSpot::new(Source::Processes, "/proc hides other users' processes (hidepid).", FIX));
         }
+    }
+
+    fn read_process(&mut self, pid: Pid) -> Result<(), ProcError> {
+        let epoch = self.epoch;
+        if self.options.budget.is_some() && self.sleepers.has_slept(pid) && !tracked::is_due(pid, epoch) {
+            match self.processes.get_mut(&pid) {
+                // A kernel thread, or a zombie.
+                None => return Ok(()),
+                Some(tracked) if !tracked.is_settling() => {
+                    tracked.recount(epoch);
+                    return Ok(());
+                }
+                Some(_) => {}
+            }
+        }
+        let process = procfs::process::Process::new(pid.get() as i32)?;
+        let stat = process.stat()?;
+        let Some(task) = tracked::live_task(&process, &stat) else { return Ok(()) };
+        let key = ProcessKey { pid, start_ticks: stat.starttime };
+        let tracked = self.processes.entry(pid).or_insert_with(|| Tracked::new(key, epoch));
+        if tracked.key != key {
+            *tracked = Tracked::new(key, epoch);
+        }
+        tracked.update(&process, &stat, task, epoch, &mut self.names);
+        Ok(())
     }
 
     fn select(&mut self, listeners: &[(u16, u32)]) {

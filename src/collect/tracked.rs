@@ -2,12 +2,13 @@
 
 use std::{cell::Cell, io};
 
-use procfs::process::{LimitValue, Stat, StatFlags};
+use procfs::process::{Stat, StatFlags};
 
 use super::{
     Epoch,
     fd_dir::{self, FdDir},
     holdings::{self, FileSummary},
+    limit::Limit,
     namespaces::{Index, Visit},
     program::{self, Executables},
     service::{self, Identity},
@@ -40,12 +41,17 @@ pub struct Tracked {
     uid: u32,
     threads: u32,
     count: Option<u32>,
-    limits: Option<(u64, u64)>,
+    limits: Option<Limit>,
     program: Program,
     /// The number of descriptors when `program` was last read.
     program_read_at: Option<usize>,
     table: Table,
     files: FileSummary,
+}
+
+/// Whether it is this process's turn to be read afresh.
+pub fn is_due(pid: Pid, epoch: Epoch) -> bool {
+    epoch.wrapping_add(pid.get()).is_multiple_of(HEAL_EVERY)
 }
 
 /// The thread to read, or `None` for a kernel thread or a process that has ended.
@@ -95,11 +101,11 @@ impl Tracked {
         }
     }
 
-    fn is_due(&self, epoch: Epoch) -> bool {
-        epoch.wrapping_add(self.key.pid.get()).is_multiple_of(HEAL_EVERY)
+    /// A process is often moved to its cgroup just after it starts.
+    pub fn is_settling(&self) -> bool {
+        self.identity.reads < 2
     }
 
-    /// Reads what every sample needs, whatever the budget: the count and the limits.
     pub fn update(
         &mut self,
         process: &procfs::process::Process,
@@ -109,28 +115,28 @@ impl Tracked {
         names: &mut service::Names,
     ) {
         let name = Name::from(stat.comm.as_str());
-        let count = fd_dir::count(task).ok();
         let is_new = self.listed_in == 0 || name != self.name || task != self.task;
-        // A process is often moved to its cgroup just after it starts.
-        let is_settling = self.identity.reads < 2;
-        if is_new || is_settling || self.is_due(epoch) {
+        let needs_identity = is_new || self.is_settling() || is_due(self.pid(), epoch);
+        if needs_identity {
             self.identity = names.identify(task, &name, (!is_new).then_some(&self.identity));
             self.uid = process.uid().unwrap_or(self.uid);
         }
         if is_new {
             self.program_read_at = None;
         }
-        if is_new || is_settling || self.is_due(epoch) || count != self.count {
+        (self.task, self.parent, self.name, self.threads) = (task, stat.ppid as u32, name, stat.num_threads as u32);
+        let count_before = self.count;
+        self.recount(epoch);
+        if needs_identity || self.count != count_before {
             self.netns = namespace_of(task).unwrap_or(self.netns);
         }
-        let value = |limit| match limit {
-            LimitValue::Unlimited => u64::MAX,
-            LimitValue::Value(value) => value,
-        };
-        let limits = process.limits().ok().map(|limits| limits.max_open_files);
-        self.limits = limits.map(|limit| (value(limit.soft_limit), value(limit.hard_limit)));
-        (self.task, self.parent, self.name, self.count) = (task, stat.ppid as u32, name, count);
-        self.threads = stat.num_threads as u32;
+    }
+
+    /// Reads what every sample needs, whatever the budget: the count and the limits. Others can change both while
+    /// the process sleeps.
+    pub fn recount(&mut self, epoch: Epoch) {
+        self.count = fd_dir::count(self.task).ok();
+        self.limits = Limit::read(self.task, self.limits);
         self.listed_in = epoch;
     }
 
@@ -162,7 +168,7 @@ impl Tracked {
     pub fn refresh(&mut self, epoch: Epoch, index: &Index, dumped_in: Option<Epoch>, thorough: bool) {
         let is_listed = |entry: &Entry| entry.kind.is_socket() && index.find(entry.target as u32).is_some();
         let known = self.table.entries.len();
-        let heals_whole = self.is_due(epoch) && known <= SMALL_TABLE;
+        let heals_whole = is_due(self.pid(), epoch) && known <= SMALL_TABLE;
         let heals = |entry: &Entry| {
             heals_whole || (known > SMALL_TABLE && (entry.fd / 16 + epoch % HEAL_EVERY).is_multiple_of(HEAL_EVERY))
         };
@@ -183,7 +189,7 @@ impl Tracked {
         let is_current = if just_walked {
             self.unreadable.is_some() || !self.table.entries.iter().any(needs_settling)
         } else if self.unreadable.is_some() {
-            !thorough && !self.is_due(epoch)
+            !thorough && !is_due(self.pid(), epoch)
         } else {
             self.count == Some(known as u32) && self.table.entries.iter().all(trusted)
         };
@@ -236,7 +242,7 @@ impl Tracked {
         if self.table.changed {
             self.files = FileSummary::of(&mut self.table, self.task);
         }
-        let soft_limit = self.limits.map(|(soft, _)| soft);
+        let soft_limit = self.limits.map(|limit| limit.soft);
         let mut summary =
             holdings::join(&mut self.table, &self.files, self.key.pid, self.listed_in, soft_limit, index, visits);
         reconcile(&mut summary, self.count?);
@@ -264,8 +270,8 @@ impl Tracked {
             threads: self.threads,
             children,
             open_fds: self.count,
-            soft_limit: self.limits.map(|(soft, _)| soft),
-            hard_limit: self.limits.map(|(_, hard)| hard),
+            soft_limit: self.limits.map(|limit| limit.soft),
+            hard_limit: self.limits.map(|limit| limit.hard),
             descriptors,
         }
     }

@@ -24,6 +24,7 @@ crate::tests![
     numbers_reused_at_a_constant_count_heal,
     sockets_handed_to_another_process_heal,
     over_budget_the_counts_go_on,
+    a_sleeping_process_is_still_followed,
 ];
 
 /// Runs `then` in the background once the test has created the file `cue`.
@@ -215,4 +216,16 @@ fn over_budget_the_counts_go_on() {
     assert_eq!(scrape.get("process_max_fds service=orders"), Some(3000.0));
     assert_eq!(scrape.get("process_fds service=orders"), scrape.get("process_open_fds service=orders"));
     assert!(scrape.get("deferred_subjects subject=processes") > Some(0.0));
+}
+
+fn a_sleeping_process_is_still_followed() {
+    let pid = orders(|| (soft_limit(500), many(10, numbered_file)));
+    let _agent = Agent::start("");
+    for_samples(5, |scrape| assert_eq!(scrape.get("process_max_fds service=orders"), Some(500.0)));
+    let limit = rustix::process::Rlimit { current: Some(400), maximum: Some(500) };
+    rustix::process::prlimit(rustix::process::Pid::from_raw(pid as i32), rustix::process::Resource::Nofile, limit)
+        .unwrap();
+    assert_eq!(for_samples(2, |_| ()).get("process_max_fds service=orders"), Some(400.0));
+    end(pid);
+    assert_eq!(for_samples(2, |_| ()).get("process_max_fds service=orders"), None);
 }
