@@ -119,6 +119,14 @@ fn busy() {
     let (cpu, peak) = steady_sample(100_000);
     println!("a steady sample      {cpu:6.0} ms {peak:5.0} MB  {:.2} of ss -tan", cpu / results[1].0);
 
+    let churner = spawn("churner", || {
+        serve(BROKER, answers);
+        every(0, || drop((many(fastrand::usize(..400), || ask(BROKER)), pause(400))));
+    });
+    let (cpu, peak) = steady_sample(100_000);
+    println!("the same under churn {cpu:6.0} ms {peak:5.0} MB  {:.2} of ss -tan", cpu / results[1].0);
+    end(churner);
+
     const EXPORTER: &str = "127.0.0.1:9100";
     let flags = ["--collector.disable-defaults", "--collector.tcpstat", "--log.level=error", "--web.listen-address"];
     Command::new("prometheus-node-exporter").args(flags).arg(EXPORTER).spawn().map(drop).unwrap();

@@ -15,7 +15,8 @@ use crate::words;
 /// Dumps of unchanged namespaces may take this share of the time that the busiest one takes, or `MIN_RATION`.
 const RATION_SHARE: f64 = 0.3;
 const MIN_RATION: Duration = Duration::from_millis(10);
-/// `tcp_info` is a third of a dump's cost. A namespace this large, whose size is steady, asks for it only now and then.
+/// A namespace this large is dumped whole only now and then. In between it is skipped while its counts stand still, and
+/// goes without `tcp_info`, a third of the cost, while they move little.
 const LARGE: u64 = 20_000;
 const AGES_EVERY: Epoch = 3;
 
@@ -50,9 +51,7 @@ impl Visit {
     }
 
     pub fn dump(&mut self, epoch: Epoch, thorough: bool) {
-        let (aged_in, aged_size) = self.remembered.aged;
-        let is_large_and_steady = self.size() >= LARGE && self.size().abs_diff(aged_size) <= aged_size / 50;
-        let ages = thorough || !is_large_and_steady || epoch - aged_in >= AGES_EVERY;
+        let ages = thorough || self.needs_ages(epoch);
         let aged = if ages { (epoch, self.size()) } else { self.remembered.aged };
         let dumped_at = monotonic_seconds();
         match sockets::dump(
@@ -70,6 +69,12 @@ impl Visit {
         }
     }
 
+    fn needs_ages(&self, epoch: Epoch) -> bool {
+        let (aged_in, aged_size) = self.remembered.aged;
+        let is_large_and_steady = self.size() >= LARGE && self.size().abs_diff(aged_size) <= aged_size / 50;
+        !is_large_and_steady || epoch - aged_in >= AGES_EVERY
+    }
+
     /// The epoch in which its sockets were listed, if they were.
     pub fn dumped_in(&self) -> Option<Epoch> {
         self.namespace.as_ref().map(|_| self.remembered.dumped_in)
@@ -85,11 +90,11 @@ impl Visit {
 
     /// Its counts moved by more than a trickle of connections explains.
     fn has_changed(&self) -> bool {
-        const TRICKLE: u64 = 4;
+        let trickle = (self.size() / 1000).max(4);
         match (self.counts, self.remembered.counts) {
             (Some(now), Some(then)) => {
                 now.tcp.abs_diff(then.tcp) + now.time_wait.abs_diff(then.time_wait) + now.udp.abs_diff(then.udp)
-                    > TRICKLE
+                    > trickle
             }
             _ => true,
         }
@@ -104,19 +109,24 @@ impl Visit {
     }
 }
 
-/// Dumps the busiest namespace, then those that changed until `deadline`, then a ration of the rest, longest
+/// Sees to the busiest namespace, then dumps those that changed until `deadline`, then a ration of the rest, longest
 /// unseen first. Returns how many were carried over from `previous` instead.
 pub fn dump_rationed(visits: &mut [Visit], epoch: Epoch, deadline: Option<Deadline>, previous: Option<&Sample>) -> u32 {
     let mut queue: Vec<&mut Visit> = visits.iter_mut().collect();
     queue.sort_by_key(|visit| visit.size());
     let started = cpu_time();
     let Some(busiest) = queue.pop() else { return 0 };
-    busiest.dump(epoch, false);
+    let mut carried = 0;
+    if busiest.needs_ages(epoch) || busiest.has_changed() {
+        busiest.dump(epoch, false);
+    } else {
+        busiest.carry_over(previous);
+        carried += 1;
+    }
     let ration = cpu_time().saturating_sub(started).mul_f64(RATION_SHARE).max(MIN_RATION);
 
     queue.sort_by_key(|visit| visit.remembered.dumped_in);
     let (changed, unchanged): (Vec<_>, Vec<_>) = queue.into_iter().partition(|visit| visit.has_changed());
-    let mut carried = 0;
     let mut work_through = |queue: Vec<&mut Visit>, until: Option<Deadline>| {
         for (position, visit) in queue.into_iter().enumerate() {
             // The first in line is always served, so that each one's turn comes.

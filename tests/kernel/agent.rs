@@ -25,6 +25,7 @@ crate::tests![
     sockets_handed_to_another_process_heal,
     over_budget_the_counts_go_on,
     a_sleeping_process_is_still_followed,
+    a_change_that_moves_no_count_shows_in_a_large_namespace,
 ];
 
 /// Runs `then` in the background once the test has created the file `cue`.
@@ -228,4 +229,26 @@ fn a_sleeping_process_is_still_followed() {
     assert_eq!(for_samples(2, |_| ()).get("process_max_fds service=orders"), Some(400.0));
     end(pid);
     assert_eq!(for_samples(2, |_| ()).get("process_max_fds service=orders"), None);
+}
+
+fn a_change_that_moves_no_count_shows_in_a_large_namespace() {
+    for port in 9000..9012 {
+        spawn("worker", || {
+            let address = format!("127.0.0.9:{port}");
+            let listener = listen(&address, 64);
+            (many(900, || (dial(&address).unwrap(), listener.accept().unwrap())), listener)
+        });
+    }
+    broker(BROKER, |connection| {
+        until(|| Path::new("close").exists(), |is_time| *is_time);
+        connection.shutdown(std::net::Shutdown::Write).and_then(|()| hangs(connection))
+    });
+    orders(|| many(30, || dial(BROKER)));
+    let _agent = Agent::start("");
+    until_metric("deferred_subjects subject=namespaces", |skipped| skipped == Some(1.0));
+    File::create("close").unwrap();
+    until(|| fs::read_to_string("/proc/net/tcp").unwrap().matches(":1B59 08 ").count(), |closed| *closed == 30);
+    let scrape = for_samples(4, |_| ());
+    assert_eq!(scrape.get("tcp_connections service=orders state=close_wait"), Some(30.0), "{scrape:?}");
+    assert_eq!(scrape.get("tcp_connections service=worker state=established"), Some(21_600.0));
 }
