@@ -11,6 +11,7 @@ mod cli;
 mod collect;
 mod history;
 mod import;
+mod loan;
 mod observer;
 mod outlook;
 mod ports;

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use crate::{
-    agent::loan::{self, Loan},
     collect::{self, Collector},
     history::{self, Changes, History, Pace, Past},
+    loan::{self, Loan},
     rules::Rules,
     sample::{BlindSpot, Sample, Source},
     survey::Survey,

@@ -39,6 +39,18 @@ impl Subject {
     }
 }
 
+/// Findings may share a subject, as two source addresses share a destination.
+fn gravest_by_subject(findings: impl Iterator<Item = Finding>) -> FxHashMap<Subject, Finding> {
+    let mut gravest = FxHashMap::<Subject, Finding>::default();
+    for finding in findings {
+        let subject = Subject::of(&finding);
+        if gravest.get(&subject).is_none_or(|other| other.severity < finding.severity) {
+            gravest.insert(subject, finding);
+        }
+    }
+    gravest
+}
+
 struct Standing {
     finding: Finding,
     /// False after one sighting of a warning; a second confirms it.
@@ -61,18 +73,13 @@ impl Steady {
     pub fn judge(&mut self, case: Case) -> (Vec<Finding>, Vec<Change>) {
         let sample = case.survey.sample;
         let mut fresh = verdict::judge(case);
-        let mut found: FxHashMap<_, _> = fresh
-            .extract_if(.., |finding| finding.is_raised())
-            .map(|finding| (Subject::of(&finding), finding))
-            .collect();
+        let mut found = gravest_by_subject(fresh.extract_if(.., |finding| finding.is_raised()));
         let has_weakened = |found: &FxHashMap<_, Finding>, subject: &Subject, standing: &Standing| {
             standing.confirmed && found.get(subject).is_none_or(|finding| finding.severity < standing.finding.severity)
         };
         if self.0.iter().any(|(subject, standing)| has_weakened(&found, subject, standing)) {
-            for mut finding in
-                verdict::judge(Case { rules: &case.rules.eased(), ..case }).into_iter().filter(Finding::is_raised)
-            {
-                let subject = Subject::of(&finding);
+            let eased = verdict::judge(Case { rules: &case.rules.eased(), ..case });
+            for (subject, mut finding) in gravest_by_subject(eased.into_iter().filter(Finding::is_raised)) {
                 if let Some(standing) = self.0.get(&subject).filter(|standing| has_weakened(&found, &subject, standing))
                 {
                     finding.severity = finding.severity.min(standing.finding.severity);

@@ -1,6 +1,6 @@
 //! Figures as a tired reader wants them.
 
-use std::fmt::Display;
+use std::{cmp::Reverse, collections::BTreeMap, fmt::Display};
 
 /// `3,712`
 pub fn count(number: impl TryInto<u64>) -> String {
@@ -18,6 +18,13 @@ pub fn plural(number: impl TryInto<u64>, noun: &str) -> String {
         false => "s",
     };
     format!("{} {noun}{ending}", count(number))
+}
+
+/// `3,290 tcp, 12 file`
+pub fn commonest<K: Copy + Into<&'static str>>(counts: &BTreeMap<K, impl Copy + Into<u64>>, most: usize) -> String {
+    let mut counts: Vec<(&str, u64)> = counts.iter().map(|(kind, held)| ((*kind).into(), (*held).into())).collect();
+    counts.sort_by_key(|(_, held)| Reverse(*held));
+    counts.iter().take(most).map(|(kind, held)| format!("{} {kind}", count(*held))).collect::<Vec<_>>().join(", ")
 }
 
 /// `9 min`

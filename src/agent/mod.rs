@@ -2,7 +2,7 @@
 
 mod evidence;
 mod http;
-pub mod loan;
+mod lender;
 mod log;
 mod metrics;
 mod sampler;
@@ -53,7 +53,7 @@ pub fn run(config: Config) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
 
     let board = Board::new(config.interval);
-    let _lender = loan::Lender::start(&config.socket, board.clone()).inspect_err(|error| {
+    let _lender = lender::Lender::start(&config.socket, board.clone()).inspect_err(|error| {
         log::warning(format_args!("running without a socket, so diagnose cannot borrow history: {error:#}"))
     });
     log::info(format_args!(

@@ -8,9 +8,7 @@ use std::{
 use sd_notify::NotifyState;
 
 use super::{
-    Config,
-    loan::Loan,
-    log,
+    Config, log,
     metrics::{self, Vitals},
     snapshot::{Board, Pages, Snapshot},
     state::StateDir,
@@ -19,6 +17,7 @@ use crate::{
     capture::Capture,
     collect,
     history::{Pace, Watch},
+    loan::Loan,
     observer::{Depth, Look, Observer},
     rules::Rules,
     sample::Source,

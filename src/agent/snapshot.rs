@@ -9,7 +9,8 @@ use std::{
 use bytes::Bytes;
 use tokio::sync::watch;
 
-use super::{loan::Loan, log, metrics, status_page};
+use super::{log, metrics, status_page};
+use crate::loan::Loan;
 
 const MIN_FRESH_FOR: Duration = Duration::from_secs(5);
 

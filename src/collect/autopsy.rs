@@ -9,7 +9,7 @@ use nix::sys::socket::{SockaddrStorage, getsockname};
 use rustix::process::{self, PidfdFlags, PidfdGetfdFlags};
 
 use super::{netlink::parse_tcp_info, sockets::Listeners};
-use crate::sample::{Class, DeadSocket, Endpoint, Peer, Process, Sample, TcpSocket, TcpState};
+use crate::sample::{BlindSpot, Class, DeadSocket, Endpoint, Peer, Process, Sample, Source, TcpSocket, TcpState};
 
 const MAX_PER_PROCESS: usize = 64;
 const MAX_PROCESSES: usize = 32;
@@ -18,13 +18,18 @@ const MIN_DEAD_SOCKETS: usize = 8;
 pub fn examine_dead_sockets(sample: &mut Sample) {
     let suspects = sample.processes.iter_mut().filter(|process| process.dead_sockets().len() >= MIN_DEAD_SOCKETS);
     for process in suspects.take(MAX_PROCESSES) {
-        if let Some(namespace) = sample.namespaces.iter().find(|namespace| namespace.id == process.netns) {
-            examine_process(process, &Listeners::of(namespace));
+        let Some(namespace) = sample.namespaces.iter().find(|namespace| namespace.id == process.netns) else {
+            continue;
+        };
+        if examine_process(process, &Listeners::of(namespace)) == Some(Vitals::AliveElsewhere) && process.selected {
+            let reason = format!("{process} holds live sockets of a network namespace that was not read.");
+            let fix = "Run without selectors, on the host. A namespace with no process in it cannot be read.";
+            sample.blind_spots.push(BlindSpot::new(Source::Sockets, reason, fix));
         }
     }
 }
 
-fn examine_process(process: &mut Process, listeners: &Listeners) -> Option<()> {
+fn examine_process(process: &mut Process, listeners: &Listeners) -> Option<Vitals> {
     let pidfd = process::pidfd_open(process::Pid::from_raw(process.key.pid.get() as i32)?, PidfdFlags::empty()).ok()?;
     let descriptors = process.descriptors.as_mut()?;
     let stride = descriptors.dead.len().div_ceil(MAX_PER_PROCESS);
@@ -34,10 +39,10 @@ fn examine_process(process: &mut Process, listeners: &Listeners) -> Option<()> {
             // The process holds live sockets of a namespace that we did not dump, so none is proven dead.
             descriptors.dead.clear();
             descriptors.holdings.retain(|holding| holding.class != Class::DeadSockets);
-            break;
+            return Some(Vitals::AliveElsewhere);
         }
     }
-    Some(())
+    Some(Vitals::Dead)
 }
 
 #[derive(PartialEq)]

@@ -6,6 +6,8 @@ pub struct Cgroup {
     pub service: Option<String>,
     pub user_manager: bool,
     pub container: Option<Container>,
+    /// The LXC or nspawn container inside which `service` is a unit.
+    pub machine: Option<String>,
     /// Every unit on the path, for `--unit`.
     pub units: Vec<String>,
 }
@@ -31,7 +33,7 @@ pub fn parse(text: &str) -> Cgroup {
 fn parse_path(path: &str) -> Cgroup {
     let mut cgroup = Cgroup::default();
     let mut pod_uid = None;
-    let mut parent = "";
+    let (mut parent, mut machine) = ("", None);
     // containerd joins slice, engine and ID with colons; in a service's name they are just text.
     let parts = path.split('/').flat_map(|part| part.splitn(if part.ends_with(".service") { 1 } else { 3 }, ':'));
     for part in parts {
@@ -41,9 +43,14 @@ fn parse_path(path: &str) -> Cgroup {
         if let Some(stem) = part.strip_suffix(".service") {
             cgroup.user_manager |= stem.starts_with("user@");
             cgroup.service = lasting_service_name(stem);
+            cgroup.machine.clone_from(&machine);
+            machine = stem.strip_prefix("systemd-nspawn@").map(String::from).or(machine);
         }
         pod_uid = parse_pod_uid(part).or(pod_uid);
         if let Some((engine, id)) = parse_container(part, parent) {
+            if matches!(engine, "lxc" | "machine") {
+                machine = Some(id.clone());
+            }
             cgroup.container = Some(Container { engine, id, pod_uid: pod_uid.clone() });
             cgroup.service.take_if(|service| ENGINES.contains(&service.trim_end_matches(".service")));
         }
@@ -152,6 +159,18 @@ mod tests {
         }
         let quadlet = read("0::/system.slice/orders.service/libpod-payload-ID");
         assert_eq!(quadlet, (Some("orders.service".into()), Some("podman"), false));
+    }
+
+    #[test]
+    fn units_inside_machines() {
+        for (path, machine) in [
+            ("/lxc.payload.web/system.slice/nginx.service", Some("web")),
+            ("/machine.slice/machine-web.scope/payload/system.slice/nginx.service", Some("web")),
+            ("/machine.slice/systemd-nspawn@web.service/payload/system.slice/nginx.service", Some("web")),
+            ("/machine.slice/systemd-nspawn@web.service/supervisor", None),
+        ] {
+            assert_eq!(parse(&format!("0::{path}")).machine.as_deref(), machine, "{path}");
+        }
     }
 
     #[test]

@@ -228,6 +228,10 @@ impl Collector {
                 *wanted.entry(process.netns).or_default() |= process.has_unmatched_sockets();
             }
         }
+        // A unit with a private network still gets its activated sockets from the host's.
+        if let Some(host) = host.filter(|_| !wanted.is_empty()) {
+            wanted.entry(host).or_default();
+        }
         let mut remembered = std::mem::take(&mut self.namespaces);
         let visit = |(id, process): (NamespaceId, &Tracked)| {
             let has_unmatched_sockets = *wanted.get(&id)?;
@@ -306,9 +310,12 @@ impl Collector {
         self.processes.values().for_each(|process| *children.entry(process.parent).or_default() += 1);
         let uptime_seconds = clock_seconds(ClockId::CLOCK_BOOTTIME);
 
-        // A socket shared across fork() goes to the first claimant: a selected process, else the oldest.
+        // A socket shared across fork() goes to the first claimant: a selected process, else the oldest. systemd only
+        // keeps a copy of those that it has handed to a service.
         let mut queue: Vec<_> = self.processes.values_mut().filter(|process| process.examined).collect();
-        queue.sort_unstable_by_key(|process| (!process.selected, process.key.start_ticks, process.pid()));
+        queue.sort_unstable_by_key(|process| {
+            (!process.selected, &*process.name == "systemd", process.key.start_ticks, process.pid())
+        });
         let mut unreadable = Vec::new();
         for process in queue {
             let descriptors = process.summarise(index, visits, &mut self.executables);
@@ -333,9 +340,13 @@ impl Collector {
         }
     }
 
-    fn finish_namespaces(&mut self, visits: Vec<Visit>, sample: &mut Sample) {
+    fn finish_namespaces(&mut self, mut visits: Vec<Visit>, sample: &mut Sample) {
         let selected: FxHashSet<_> = sample.selected().map(|process| process.netns).collect();
-        let (visits, _): (Vec<_>, Vec<_>) = visits.into_iter().partition(|visit| selected.contains(&visit.id));
+        let is_selected = |pid: Pid| sample.process(pid).is_some_and(|process| process.selected);
+        visits.retain(|visit| {
+            let mut owners = visit.namespace.iter().flat_map(|it| &it.tcp).filter_map(|socket| socket.owner);
+            selected.contains(&visit.id) || owners.any(is_selected)
+        });
         namespaces::blind_spots(&visits, &mut sample.blind_spots);
         sample.closes = self.closes.as_mut().map(|closes| closes.collect(&visits, &mut sample.blind_spots));
         for Visit { id, name, namespace, remembered, .. } in visits {

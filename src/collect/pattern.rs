@@ -41,6 +41,23 @@ impl Patterns {
         None
     }
 
+    /// Once the table is crowded, forgets the patterns that are not `in_use`, and renumbers those that are.
+    pub fn make_room<'a>(&mut self, in_use: impl Iterator<Item = &'a mut u16>) {
+        if self.known.len() < MAX_PATTERNS / 4 {
+            return;
+        }
+        let mut earlier = std::mem::take(&mut self.known);
+        let mut moved = vec![None; earlier.len()];
+        for position in in_use {
+            let old = usize::from(*position);
+            *position = *moved[old].get_or_insert_with(|| {
+                self.known.push(std::mem::take(&mut earlier[old]));
+                self.known.len() as u16 - 1
+            });
+        }
+        self.positions.retain(|_, position| moved[usize::from(*position)].inspect(|new| *position = *new).is_some());
+    }
+
     /// The pattern, with stars only where its paths differ.
     pub fn text(&self, position: u16) -> String {
         let (pattern, shared) = &self.known[usize::from(position)];
@@ -130,6 +147,23 @@ mod tests {
         assert_eq!(patterns.text(first), "/srv/app2/day-1/1.log");
         assert_eq!(patterns.intern(b"/srv/app2/day-12/7.log"), Some(first));
         assert_eq!(patterns.text(first), "/srv/app2/day-*/*.log");
+    }
+
+    #[test]
+    fn closed_files_leave_room_for_new_patterns() {
+        let mut random = fastrand::Rng::with_seed(6);
+        let mut patterns = Patterns::default();
+        let mut kept = None;
+        for round in 0..2000 {
+            let folder: String = (0..8).map(|_| random.lowercase()).collect();
+            patterns.intern(format!("/{folder}/job/out").as_bytes());
+            kept = kept.or_else(|| (round == 50).then(|| patterns.intern(b"/srv/app.log").unwrap()));
+            patterns.make_room(kept.iter_mut());
+        }
+        assert_eq!(patterns.text(kept.unwrap()), "/srv/app.log");
+        assert_eq!(patterns.intern(b"/srv/app.log"), kept);
+        let new = patterns.intern(b"/srv/uploads/part.tmp").unwrap();
+        assert_eq!(patterns.text(new), "/srv/uploads/part.tmp");
     }
 
     #[test]

@@ -56,8 +56,9 @@ fn parse_endpoint(text: &str) -> Option<Endpoint> {
 
 pub fn unix(task: u32) -> io::Result<Vec<UnixSocket>> {
     let table = read_text(format!("/proc/{task}/net/unix"))?;
-    let entries = UnixNetEntries::from_buf_read(table.as_bytes()).map_err(io::Error::other)?;
-    let sockets = entries.0.into_iter().map(|entry| UnixSocket {
+    // A path may hold a line break, and one bad line would fail the whole table. The parser skips a heading.
+    let parse = |line| UnixNetEntries::from_buf_read(format!("\n{line}").as_bytes()).ok()?.0.pop();
+    let sockets = table.lines().skip(1).filter_map(parse).map(|entry| UnixSocket {
         inode: entry.inode as u32,
         connected: entry.state == UnixState::CONNECTED && i32::from(entry.socket_type) != libc::SOCK_DGRAM,
         path: entry.path.map(|path| Name::from(&*path.to_string_lossy())),

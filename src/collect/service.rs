@@ -24,6 +24,7 @@ pub struct Identity {
     /// The service's name before the user's settings renamed it.
     pub found_as: Name,
     pub origin: Origin,
+    pub machine: Option<Name>,
     pub units: Vec<String>,
     pub reads: u32,
     jvm_main: Option<Name>,
@@ -42,11 +43,14 @@ impl Names {
     }
 
     pub fn identify(&mut self, task: u32, process_name: &Name, before: Option<&Identity>) -> Identity {
-        let cgroup = cgroup::parse(&read_text(format!("/proc/{task}/cgroup")).unwrap_or_default());
-        let jvm_main = match before {
-            Some(before) => before.jvm_main.clone(),
+        let cgroup = match (read_text(format!("/proc/{task}/cgroup")), before) {
+            // A host that is out of files must not rename its services.
+            (Err(_), Some(before)) => return before.clone(),
+            (text, _) => cgroup::parse(&text.unwrap_or_default()),
+        };
+        let jvm_main = match before.and_then(|before| before.jvm_main.clone()) {
             None if &**process_name == "java" => patience::within_a_moment(move || read_jvm_main(task)).flatten(),
-            None => None,
+            known => known,
         };
         let unit = cgroup.service.map(Name::from);
         let origin = match (&cgroup.container, unit.clone()) {
@@ -68,7 +72,15 @@ impl Names {
             .find_map(|name| self.aliases.get(name));
         let service = alias.unwrap_or(&found_as).clone();
         let reads = before.map_or(1, |before| before.reads.saturating_add(1));
-        Identity { service, found_as, origin, units: cgroup.units, reads, jvm_main }
+        Identity {
+            service,
+            found_as,
+            origin,
+            machine: cgroup.machine.map(Name::from),
+            units: cgroup.units,
+            reads,
+            jvm_main,
+        }
     }
 
     fn container_name(&mut self, container: &Container) -> Name {

@@ -92,7 +92,7 @@ pub fn dump(door: Door, counts: Option<Sockstat>, extras: Extras) -> io::Result<
         dump.gaps.ages = Some(error.to_string());
         dump.namespace.tcp = proc_net::inet(door.task(), "tcp")?;
         dump.namespace.udp = udp_from_proc(door.task())?;
-        dump.unix = proc_net::unix(door.task()).unwrap_or_default();
+        dump.unix = proc_net::unix(door.task())?;
     }
     assign_roles(&mut dump.namespace);
     Ok(dump)
@@ -132,7 +132,7 @@ fn by_sock_diag(dump: &mut Dump, task: u32, counts: Option<Sockstat>, extras: Ex
         namespace.udp = udp_from_proc(task)?;
     }
     if diag.unix(unix).is_err() {
-        *unix = proc_net::unix(task).unwrap_or_default();
+        *unix = proc_net::unix(task)?;
     }
     namespace.bound_sockets_seen = KERNEL_LISTS_BOUND_SOCKETS.get().copied().unwrap_or(true);
     Ok(())

@@ -84,6 +84,7 @@ impl Table {
         }
         old.for_each(|gone| self.release(gone));
         self.entries = entries;
+        self.patterns.make_room(self.entries.iter_mut().filter_map(|entry| entry.pattern.as_mut()));
         Ok(())
     }
 
@@ -128,6 +129,10 @@ impl Table {
             (FdKind::Other, self.patterns.intern(link))
         };
         self.changed = true;
+        // A deleted file is known by its inode too, so only now does it show whether it is the same one.
+        if let Some(known) = known.filter(|known| known.target == target) {
+            return known;
+        }
         Entry { fd, first_read_in: epoch, target, kind, standing: Standing::New, class: None, pattern }
     }
 }

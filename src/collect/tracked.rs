@@ -262,6 +262,7 @@ impl Tracked {
             name: self.name.clone(),
             service: self.identity.service.clone(),
             origin: self.identity.origin.clone(),
+            machine: self.identity.machine.clone(),
             program: self.program.clone(),
             uid: self.uid,
             netns: self.netns,

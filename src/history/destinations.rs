@@ -11,7 +11,7 @@ use crate::{
 };
 
 const MAX_DESTINATIONS: usize = 2048;
-const MAX_SERVICES_EACH: usize = 8;
+const MAX_SERVICES_EACH: usize = 32;
 const FORGET_AFTER_SECONDS: f64 = 7.0 * 86_400.0;
 /// Nothing is usual before this many samples and real seconds.
 const MIN_SAMPLES: u32 = 5;
@@ -43,14 +43,18 @@ struct Present {
     new_per_second: Option<f64>,
     unanswered_per_second: f64,
     storm_seconds: f64,
+    /// The clock at the last sample that taught anything.
+    learnt_at: f64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 struct UsualWait {
     service: Name,
     seconds: f64,
     learning: Learning,
     learnt: bool,
+    #[serde(default)]
+    last_used: f64,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -87,10 +91,15 @@ impl Destinations {
     ) -> Vec<DestinationPast> {
         let mut traffic = self.gather(survey, now);
         let mut past = Vec::new();
+        let mut replicas = FxHashMap::<&Name, Vec<&Namespace>>::default();
+        survey
+            .sample
+            .namespaces
+            .iter()
+            .for_each(|namespace| replicas.entry(&namespace.name).or_default().push(namespace));
         for ((name, destination), usual) in &mut self.0 {
-            let is_home = |namespace: &&Namespace| namespace.name == *name;
-            let known = usual.present.netns.and_then(|id| survey.sample.namespace(id)).filter(is_home);
-            let Some(namespace) = known.or_else(|| survey.sample.namespaces.iter().find(is_home)) else { continue };
+            let Some(replicas) = replicas.get(name) else { continue };
+            let namespace = replicas.iter().find(|it| Some(it.id) == usual.present.netns).unwrap_or(&replicas[0]);
             let mut traffic = traffic.remove(&(name.clone(), *destination)).unwrap_or_default();
             traffic.flows.sort_by_key(|flow| service_of(flow));
             let is_in_use = !traffic.flows.is_empty() || traffic.closed > 0;
@@ -210,7 +219,7 @@ impl Usual {
         let smoothing = (elapsed / SMOOTHING_SECONDS).min(1.0);
         let present = &mut self.present;
         let smooth = present.new_per_second.map_or(rate, |before| before + smoothing * (rate - before));
-        present.new_per_second = Some(smooth);
+        (present.new_per_second, present.learnt_at) = (Some(smooth), now.clock);
         present.unanswered_per_second +=
             smoothing * (f64::from(traffic.unanswered) / now.since_previous.max(0.001) - present.unanswered_per_second);
         let unanswered_share = (present.unanswered_per_second / smooth.max(0.001)).min(1.0);
@@ -239,15 +248,17 @@ impl Usual {
         elapsed: f64,
         now: Moment,
     ) -> Option<f64> {
-        if self.waits.len() < MAX_SERVICES_EACH && self.waits.iter().all(|usual| usual.service != *service) {
-            self.waits.push(UsualWait {
-                service: service.clone(),
-                seconds: 0.0,
-                learning: Learning::default(),
-                learnt: false,
-            });
+        if self.waits.iter().all(|usual| usual.service != *service) {
+            if self.waits.len() >= MAX_SERVICES_EACH {
+                // One that has gone makes way. Those that are still calling keep their place.
+                let gone = self.waits.iter().enumerate().filter(|(_, usual)| usual.last_used < self.present.learnt_at);
+                let (longest_gone, _) = gone.min_by(|a, b| a.1.last_used.total_cmp(&b.1.last_used))?;
+                self.waits.swap_remove(longest_gone);
+            }
+            self.waits.push(UsualWait { service: service.clone(), ..UsualWait::default() });
         }
         let usual = self.waits.iter_mut().find(|usual| usual.service == *service)?;
+        usual.last_used = now.clock;
         usual.learning.add(elapsed);
         if !usual.learnt {
             // A long poll shows its length only by ending, so learning goes on for twice the longest wait.

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Changes, Group, GroupPast, Moment, ProcessPast, Turnover, sockets::class_of};
+use super::{Changes, Group, GroupPast, Moment, ProcessPast, Turnover};
 use crate::{
     rules::Thresholds,
     sample::{Class, Flow, Holding, Peer, Process, TcpSocket, Timer},
@@ -15,12 +15,13 @@ use crate::{
 /// Smaller groups are not worth a series.
 const MIN_GROUP: u32 = 5;
 const MAX_GROUPS: usize = 24;
-const CONNECTION_CLASSES: [Class; 3] = [Class::CloseWait, Class::IdleConnections, Class::HalfClosed];
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct ProcessHistory {
     total: Track,
     groups: Vec<GroupHistory>,
+    #[serde(skip)]
+    pub(super) unlisted_seconds: f64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -72,19 +73,13 @@ impl ProcessHistory {
         self.admit(&counts, room);
 
         for history in &mut self.groups {
-            let Group { class, peer } = history.group;
+            let class = history.group.class;
             let mut count = counts
                 .get(&history.group)
                 .copied()
                 .unwrap_or(Count { released: history.last.released, ..Count::default() });
-            if CONNECTION_CLASSES.contains(&class) {
-                let released = |peer| changes.released.get(&(process.key.pid, class, peer)).copied().unwrap_or(0);
-                let all_outbound = || {
-                    changes.released.iter().filter(|((pid, of, peer), _)| {
-                        (*pid, *of, peer.is_inbound()) == (process.key.pid, class, false)
-                    })
-                };
-                let newly = peer.map_or_else(|| all_outbound().map(|(_, count)| count).sum(), released);
+            if Class::OF_CONNECTIONS.iter().any(|(of_connections, _)| *of_connections == class) {
+                let newly = changes.released.get(&(process.key.pid, history.group)).copied().unwrap_or(0);
                 count.released = history.last.released.wrapping_add(newly);
             }
             history.last = count;
@@ -127,21 +122,17 @@ impl ProcessHistory {
 fn count_connections(flows: &[Flow], thresholds: &Thresholds, now: Moment) -> FxHashMap<Group, Count> {
     let mut counts = FxHashMap::<Group, Count>::default();
     for flow in flows {
-        let mut by_class = [Count::default(); CONNECTION_CLASSES.len()];
-        for socket in &flow.sockets {
-            if let Some(class) = class_of(socket) {
-                let count = &mut by_class[class as usize];
-                count.members += 1;
-                count.suspects += u32::from(is_suspect(socket, class, flow.peer, thresholds, now.pace.time_scale));
-            }
-        }
-        for (class, count) in CONNECTION_CLASSES.into_iter().zip(by_class).filter(|(_, count)| count.members > 0) {
+        for (class, state) in Class::OF_CONNECTIONS.into_iter().filter(|(_, state)| flow.count(*state) > 0) {
+            let is_suspect =
+                |socket: &&TcpSocket| is_suspect(socket, class, flow.peer, thresholds, now.pace.time_scale);
+            let (members, suspects) =
+                (flow.count(state) as u32, flow.in_state(state).filter(is_suspect).count() as u32);
             // Lone connections to thousands of hosts count only in the outbound total.
-            let own = (count.members > 1).then_some(Some(flow.peer));
+            let own = (members > 1).then_some(Some(flow.peer));
             for peer in own.into_iter().chain((!flow.peer.is_inbound()).then_some(None)) {
                 let total = counts.entry(Group { class, peer }).or_default();
-                total.members += count.members;
-                total.suspects += count.suspects;
+                total.members += members;
+                total.suspects += suspects;
             }
         }
     }

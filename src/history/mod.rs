@@ -18,7 +18,7 @@ pub use sockets::{Changes, compare};
 
 use crate::{
     rules::Rules,
-    sample::{Endpoint, NamespaceId, ProcessKey, Sample},
+    sample::{Endpoint, NamespaceId, ProcessKey, Sample, Source},
     survey::Survey,
 };
 
@@ -26,6 +26,9 @@ use crate::{
 const MAX_SERIES: usize = 2000;
 /// How far back a long-running watcher looks for turnover and drops.
 const RECENT_SECONDS: f64 = 30.0;
+
+/// A process that cannot be listed may still be there, so its history is kept for this long.
+const UNLISTED_SECONDS: f64 = 3600.0;
 
 /// How history runs.
 #[derive(Clone, Copy, Debug)]
@@ -88,6 +91,10 @@ impl History {
     }
 
     pub fn record(&mut self, survey: &Survey, changes: &Changes, rules: &Rules, pace: Pace) -> Past {
+        // Series count seconds in 32 bits, which only a long drill or a damaged file can pass.
+        if !(0.0..f64::from(u32::MAX)).contains(&self.clock) {
+            *self = Self::default().resume(std::mem::take(&mut self.process_table));
+        }
         let sample = survey.sample;
         let real = sample.monotonic_seconds;
         let since_previous = self.monotonic_seconds.replace(real).map_or(0.0, |then| (real - then).max(0.0));
@@ -108,7 +115,11 @@ impl History {
                 now,
                 &mut room,
             ));
+            history.unlisted_seconds = 0.0;
             self.processes.insert(process.key, history);
+        }
+        if sample.blind_spot(&[Source::Processes]).is_some() {
+            self.keep_unlisted(earlier, since_previous);
         }
         Past {
             memory: (pace.watch == Watch::Continuous)
@@ -118,6 +129,14 @@ impl History {
             listeners: self.record_drops(sample, now),
             failures: self.failures.record(survey, now),
         }
+    }
+
+    fn keep_unlisted(&mut self, mut unlisted: FxHashMap<ProcessKey, ProcessHistory>, elapsed: f64) {
+        unlisted.values_mut().for_each(|history| history.unlisted_seconds += elapsed);
+        let mut kept: Vec<_> =
+            unlisted.into_iter().filter(|(_, history)| history.unlisted_seconds < UNLISTED_SECONDS).collect();
+        kept.sort_unstable_by_key(|(key, _)| key.start_ticks);
+        self.processes.extend(kept.into_iter().take(MAX_SERIES));
     }
 
     fn record_drops(&mut self, sample: &Sample, now: Moment) -> Vec<ListenerPast> {
@@ -157,5 +176,20 @@ mod as_pairs {
         D: Deserializer<'de>,
     {
         Ok(Vec::<(K, V)>::deserialize(from)?.into_iter().collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_clock_out_of_range_starts_afresh() {
+        for (stored, resumed) in [(5e9, 0.0), (-1.0, 0.0), (86_400.0, 86_400.0)] {
+            let mut history = History { clock: stored, ..History::default() };
+            let pace = Pace { time_scale: 1.0, watch: Watch::Continuous };
+            history.record(&Survey::of(&Sample::default()), &Changes::default(), &Rules::default(), pace);
+            assert_eq!(history.clock, resumed);
+        }
     }
 }

@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
+use super::Group;
 use crate::{
     rules::Rules,
-    sample::{Activity, Class, InodeMap, Namespace, NamespaceId, Peer, Pid, Sample, Seen, TcpSocket, TcpState},
+    sample::{Activity, Class, InodeMap, Namespace, NamespaceId, Peer, Pid, Sample, Seen, TcpSocket},
 };
 
 /// What happened between two samples.
@@ -14,9 +15,17 @@ use crate::{
 pub struct Changes {
     pub opened: FxHashMap<(Pid, Peer), u32>,
     /// Connections that were closed or used again after they had come to look leaked.
-    pub released: FxHashMap<(Pid, Class, Peer), u32>,
+    pub released: FxHashMap<(Pid, Group), u32>,
     /// Seconds between the two dumps of each namespace that was dumped anew.
     pub elapsed: FxHashMap<NamespaceId, f64>,
+}
+
+impl Changes {
+    fn release(&mut self, (pid, class, peer): (Pid, Class, Peer)) {
+        for peer in [Some(peer)].into_iter().chain((!peer.is_inbound()).then_some(None)) {
+            *self.released.entry((pid, Group { class, peer })).or_default() += 1;
+        }
+    }
 }
 
 /// Also gives the sockets of `sample` their ages as we have seen them, and its dead sockets their former peers.
@@ -28,7 +37,7 @@ pub fn compare(previous: &Sample, sample: &mut Sample, rules: &Rules) -> Changes
             changes.elapsed.insert(namespace.id, namespace.dumped_at - before.dumped_at);
             let long_silent = |socket: &TcpSocket| {
                 let owner = previous.process(socket.owner?)?;
-                let (class, thresholds) = (class_of(socket)?, rules.thresholds_for(&owner.service));
+                let (class, thresholds) = (Class::of_connection(socket.state)?, rules.thresholds_for(&owner.service));
                 // Half the threshold, so that sockets which expire just short of it count too.
                 (socket.silence()? >= thresholds.silence_for(class) / 2.0).then_some((
                     owner.key.pid,
@@ -55,15 +64,6 @@ pub fn compare(previous: &Sample, sample: &mut Sample, rules: &Rules) -> Changes
         }
     }
     changes
-}
-
-pub fn class_of(socket: &TcpSocket) -> Option<Class> {
-    match socket.state {
-        TcpState::Established => Some(Class::IdleConnections),
-        TcpState::CloseWait => Some(Class::CloseWait),
-        TcpState::FinWait2 => Some(Class::HalfClosed),
-        _ => None,
-    }
 }
 
 /// The ages stand still, so that nothing comes to look older than it is known to be.
@@ -111,13 +111,13 @@ fn compare_namespace(
         };
         let spoke_again = !ages_skipped && socket.state == old.state && socket.silence() < old.silence();
         if spoke_again && let Some(key) = long_silent(old) {
-            *changes.released.entry(key).or_default() += 1;
+            changes.release(key);
         }
     });
     for old in gone {
         vanished.extend(old.peer().map(|peer| (old.inode, peer)));
         if let Some(key) = long_silent(old) {
-            *changes.released.entry(key).or_default() += 1;
+            changes.release(key);
         }
     }
 }
@@ -155,7 +155,7 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
-    use crate::sample::Endpoint;
+    use crate::sample::{Endpoint, TcpState};
 
     #[test]
     fn sockets_pair_up_whatever_the_churn_and_order() {

@@ -5,8 +5,9 @@ use std::collections::HashSet;
 use super::{PoolRow, ProcessRow, Report};
 use crate::{
     runbook::When,
+    sample::Source,
     verdict::{Finding, Note, Severity, Status},
-    words::{count, duration, list, percent, plural},
+    words::{commonest, count, duration, list, percent, plural},
 };
 
 const TABLE_ROWS: usize = 5;
@@ -87,7 +88,7 @@ impl<'a> Outline<'a> {
         };
         let tables = [processes(&report.processes, TABLE_ROWS), pools(&report.port_pools, TABLE_ROWS)];
         let mut blind_spots: Vec<_> = report.blind_spots.iter().collect();
-        blind_spots.sort_by_key(|spot| !spot.source.hides_a_target());
+        blind_spots.sort_by_key(|spot| !Source::VITAL.contains(&spot.source));
         Self {
             sections,
             notes: notes.iter().map(note).collect(),
@@ -115,7 +116,7 @@ fn inquiry(report: &Report) -> Option<Section<'_>> {
 fn all_clear(report: &Report) -> Section<'_> {
     let seen = report.processes.iter().filter(|process| process.fds_by_kind.is_some()).count();
     let checked = format!("{} and {}", plural(seen, "process"), plural(report.tcp_sockets, "TCP socket"));
-    let (title, subtitle) = match report.blind_spots.iter().find(|spot| spot.source.hides_a_target()) {
+    let (title, subtitle) = match report.blind_spots.iter().find(|spot| Source::VITAL.contains(&spot.source)) {
         Some(spot) => (format!("Nothing wrong in {checked}, but not everything could be seen"), spot.fix.to_string()),
         None => (format!("No leak, and no limit is near, in {checked}"), String::new()),
     };
@@ -167,24 +168,13 @@ pub fn or_unknown(number: Option<impl TryInto<u64>>) -> String {
     number.map_or("?".to_owned(), count)
 }
 
-pub fn main_kinds(process: &ProcessRow, most: usize) -> String {
-    let Some(kinds) = &process.fds_by_kind else { return "?".to_owned() };
-    let mut kinds: Vec<_> = kinds.iter().collect();
-    kinds.sort_by_key(|(_, held)| !**held);
-    kinds
-        .iter()
-        .take(most)
-        .map(|(kind, held)| format!("{} {}", count(**held), <&str>::from(**kind)))
-        .collect::<Vec<_>>()
-        .join(", ")
-}
-
 fn processes(processes: &[ProcessRow], most: usize) -> Table {
     let processes = &processes[..most.min(processes.len())];
     let row = |process: &ProcessRow| {
         let used = process.open_fds.and(process.soft_limit).map_or("?".to_owned(), |_| percent(process.share));
         let (open, limit) = (or_unknown(process.open_fds), or_unknown(process.soft_limit));
-        vec![process.service.to_string(), process.pid.to_string(), used, open, limit, main_kinds(process, 3)]
+        let kinds = process.fds_by_kind.as_ref().map_or("?".to_owned(), |kinds| commonest(kinds, 3));
+        vec![process.service.to_string(), process.pid.to_string(), used, open, limit, kinds]
     };
     Table {
         title: "Processes nearest their limit",

@@ -131,10 +131,13 @@ pub fn remedies(finding: &Finding, process: Option<&Process>) -> Vec<Remedy> {
     };
     let remedy = |(code, advice): (&'static str, &Advice)| {
         let how = program.and_then(|program| advice.runtime.get(&program.runtime?));
-        let text = fill(
+        let mut text = fill(
             &how.map_or_else(|| advice.text.clone(), |how| format!("{} {how}", advice.text)),
             &unit.replace('`', "'"),
         );
+        if let Some(machine) = advice.started_by.and(process).and_then(|process| process.machine.as_ref()) {
+            text += &format!(" Do this inside the container {}.", machine.replace('`', "'"));
+        }
         Remedy {
             code,
             when: advice.when,

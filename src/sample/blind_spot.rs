@@ -27,10 +27,8 @@ pub enum Source {
 }
 
 impl Source {
-    /// Whether "nothing found" must read as `unknown`. The other sources are extras.
-    pub fn hides_a_target(self) -> bool {
-        matches!(self, Self::Processes | Self::Selector | Self::Descriptors | Self::Sockets | Self::Sampler)
-    }
+    /// Without one of these, "nothing found" must read as `unknown`. The other sources are extras.
+    pub const VITAL: &[Self] = &[Self::Processes, Self::Selector, Self::Descriptors, Self::Sockets, Self::Sampler];
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ mod name;
 mod namespace;
 mod process;
 mod socket;
+mod talk;
 
 use serde::{Deserialize, Serialize};
 
@@ -28,7 +29,7 @@ pub struct Sample {
     pub host: Host,
     /// Sorted by PID.
     pub processes: Vec<Process>,
-    /// Those that hold a selected process.
+    /// Those that hold a selected process, or one of its TCP sockets.
     pub namespaces: Vec<Namespace>,
     /// `None` where we are not listening for them.
     pub closes: Option<Vec<Closes>>,
@@ -80,6 +81,11 @@ impl Sample {
 
     pub fn namespace(&self, id: NamespaceId) -> Option<&Namespace> {
         self.namespaces.iter().find(|namespace| namespace.id == id)
+    }
+
+    /// The first blind spot in any of `sources`.
+    pub fn blind_spot(&self, sources: &[Source]) -> Option<&BlindSpot> {
+        self.blind_spots.iter().find(|spot| sources.contains(&spot.source))
     }
 
     pub fn selected(&self) -> impl Iterator<Item = &Process> {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, num::NonZeroU32};
 use serde::{Deserialize, Serialize};
 use strum::{EnumCount, EnumIter, IntoStaticStr};
 
-use super::{Name, NamespaceId, Peer, Tally, Usage};
+use super::{Name, NamespaceId, Peer, Tally, TcpState, Usage};
 
 pub type Pid = NonZeroU32;
 
@@ -22,6 +22,9 @@ pub struct Process {
     pub name: Name,
     pub service: Name,
     pub origin: Origin,
+    /// The LXC or nspawn container whose own systemd runs it.
+    #[serde(default)]
+    pub machine: Option<Name>,
     pub program: Program,
     pub uid: u32,
     pub netns: NamespaceId,
@@ -169,6 +172,19 @@ pub enum Class {
     UdpSockets,
     Files,
     Other,
+}
+
+impl Class {
+    /// The classes of live TCP connections, each with its state.
+    pub const OF_CONNECTIONS: [(Self, TcpState); 3] = [
+        (Self::CloseWait, TcpState::CloseWait),
+        (Self::IdleConnections, TcpState::Established),
+        (Self::HalfClosed, TcpState::FinWait2),
+    ];
+
+    pub fn of_connection(state: TcpState) -> Option<Self> {
+        Self::OF_CONNECTIONS.into_iter().find_map(|(class, its_state)| (its_state == state).then_some(class))
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -15,7 +15,7 @@ use crate::{
     observer::{AgentLink, Depth, Look, Observer},
     outlook::ServiceOutlook,
     rules::Rules,
-    sample::{BlindSpot, FdKind, Flow, Name, Pid, TcpState},
+    sample::{BlindSpot, FdKind, Flow, Name, Pid, Source, TcpState},
     steady::{Change, Steady},
     verdict::{self, Case, Chart, Finding, Severity, Status},
 };
@@ -113,7 +113,7 @@ impl Feed {
                 has_agent: past.memory.is_some(),
                 findings,
                 ended: self.ended.iter().rev().map(|(at, finding)| (now - at, finding.clone())).collect(),
-                blind_spot: sample.blind_spots.iter().find(|spot| spot.source.hides_a_target()).cloned(),
+                blind_spot: sample.blind_spot(Source::VITAL).cloned(),
                 services,
             };
             events.send(Event::Sampled(Box::new(view))).ok();

@@ -13,7 +13,7 @@ use crate::{
     report::outline::or_unknown,
     sample::Name,
     verdict::{Finding, Severity, Status},
-    words::{count, duration, percent, sparkline},
+    words::{commonest, count, duration, percent, sparkline},
 };
 
 #[derive(Default)]
@@ -184,12 +184,9 @@ fn details(frame: &mut Frame, area: Rect, view: &View, service: &Service) {
         or_unknown(service.limit)
     );
     let mut lines = vec![Line::from(vec![title.bold(), sparkline(&service.recent, 20).into()])];
-    let mut kinds: Vec<_> = service.by_kind.iter().collect();
-    kinds.sort_by_key(|(_, held)| !**held);
-    let kinds: Vec<_> =
-        kinds.iter().map(|(kind, held)| format!("{} {}", count(**held), <&str>::from(**kind))).collect();
+
     lines.extend(
-        textwrap::wrap(&format!("Kinds: {}", kinds.join(", ")), usize::from(area.width).max(10))
+        textwrap::wrap(&format!("Kinds: {}", commonest(&service.by_kind, usize::MAX)), usize::from(area.width).max(10))
             .into_iter()
             .map(|line| Line::from(line.into_owned())),
     );

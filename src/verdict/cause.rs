@@ -30,6 +30,7 @@ pub enum Cause {
     HeldConnections,
     TimeWaitChurn,
     UdpPorts,
+    ReservedPorts,
     FileMax,
     InotifyInstances,
     Conntrack,
@@ -44,7 +45,7 @@ pub enum Cause {
 impl Cause {
     pub fn all() -> impl Iterator<Item = Self> {
         use Cause::*;
-        let ports = [TimeWaitChurn, HeldConnections, BindBeforeConnect, UdpPorts];
+        let ports = [TimeWaitChurn, HeldConnections, BindBeforeConnect, UdpPorts, ReservedPorts];
         let rest = [LimitByLeak, LimitByLoad, Slow, Unreachable, RetryStorm, AcceptQueue, ClientsGaveUp, NotReading];
         ports.into_iter().chain(Class::iter().map(Leak)).chain(rest).chain([
             FileMax,
@@ -81,6 +82,7 @@ impl Cause {
             Self::HeldConnections => (Verdict::PortExhaustion, "held_connections"),
             Self::TimeWaitChurn => (Verdict::PortExhaustion, "time_wait_churn"),
             Self::UdpPorts => (Verdict::PortExhaustion, "udp_sockets"),
+            Self::ReservedPorts => (Verdict::PortExhaustion, "reserved_ports"),
             Self::FileMax => (Verdict::HostLimit, "file_max"),
             Self::InotifyInstances => (Verdict::HostLimit, "inotify_instances"),
             Self::Conntrack => (Verdict::HostLimit, "conntrack"),

@@ -4,7 +4,7 @@ use super::{Cause, Chart, Confidence, Finding, Note, Severity, Suspect};
 use crate::{
     sample::{Class, FdKind, TcpState},
     trend::Shape,
-    words::{count, percent, plural},
+    words::{commonest, count, percent, plural},
 };
 
 /// A leak is to blame once it holds this share of the descriptors.
@@ -40,11 +40,8 @@ pub(super) fn judge(suspect: Suspect, leaks: &[Finding]) -> Option<Finding> {
     finding.outlook = format!("{} of {} in use, {} left", count(usage.used), count(usage.limit), count(usage.left()));
 
     let hard = process.hard_limit.map_or("unknown".to_owned(), count);
-    let mut kinds: Vec<_> = process.descriptors.iter().flat_map(|descriptors| &descriptors.by_kind).collect();
-    kinds.sort_by_key(|(_, count)| !**count);
-    let kinds: Vec<_> =
-        kinds.iter().take(3).map(|(kind, held)| format!("{} {}", count(**held), <&str>::from(**kind))).collect();
-    let kinds = if kinds.is_empty() { String::new() } else { format!("; open: {}", kinds.join(", ")) };
+    let kinds =
+        process.descriptors.as_ref().map_or(String::new(), |it| format!("; open: {}", commonest(&it.by_kind, 3)));
     let note = Note::new("limit", format!("Soft limit {}, hard limit {hard}{kinds}", count(usage.limit)));
     finding.evidence.insert(0, note.count("open_descriptors", usage.used).count("soft_limit", usage.limit));
     if let Some(peak) = peaks_near {

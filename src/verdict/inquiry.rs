@@ -7,7 +7,7 @@ use strum::{Display, EnumIter, IntoEnumIterator};
 
 use super::{Case, Cause, Finding, Note, Verdict, host_limit};
 use crate::{
-    sample::Class,
+    sample::{Class, Source},
     words::{count, percent},
 };
 
@@ -68,13 +68,13 @@ impl Symptom {
 
     pub fn can_come_from(self, cause: Cause) -> bool {
         use Cause::*;
-        let is_tcp_ports = matches!(cause, TimeWaitChurn | HeldConnections | BindBeforeConnect);
+        let is_tcp_ports = matches!(cause, TimeWaitChurn | HeldConnections | BindBeforeConnect | ReservedPorts);
         match self {
             Self::Emfile => matches!(cause, LimitByLeak | LimitByLoad | InotifyInstances),
             Self::Enfile => cause == FileMax,
             Self::Eaddrnotavail => is_tcp_ports,
             Self::Eaddrinuse => cause.verdict() == Verdict::PortExhaustion,
-            Self::Eagain => cause == UdpPorts,
+            Self::Eagain => matches!(cause, UdpPorts | ReservedPorts),
             Self::Enobufs => cause == TcpMemory,
             Self::Etimedout => matches!(cause.verdict(), Verdict::Upstream | Verdict::Overload) || cause == Conntrack,
             Self::PoolTimeout => {
@@ -203,18 +203,23 @@ pub fn answer(error: Symptom, case: Case, findings: &[Finding], newest_capture: 
     // A few slow requests raise no alarm, yet each of them can time out.
     let lesser: Vec<_> = findings.iter().filter(|it| !it.is_raised() && error.can_come_from(it.cause)).collect();
     ruled_out.retain(|(verdicts, _)| !culprits.iter().chain(&lesser).any(|finding| finding.cause.is_called(verdicts)));
-    let mut inquiry = Inquiry {
-        error,
-        explained_by,
-        answer: String::new(),
-        ruled_out: ruled_out.into_iter().map(|(_, note)| note).collect(),
-        look_next: Vec::new(),
-    };
+    let mut inquiry =
+        Inquiry { error, explained_by, answer: String::new(), ruled_out: Vec::new(), look_next: Vec::new() };
+    for (_, note) in ruled_out {
+        match case.survey.sample.blind_spot(rests_on(note.code)) {
+            None => inquiry.ruled_out.push(note),
+            Some(spot) => {
+                let subject = note.text.split(" (").next().unwrap_or_default();
+                let text = format!("{subject} cannot be ruled out. {} {}", spot.reason, spot.fix);
+                inquiry.look_next.push(Note::new(note.code, text));
+            }
+        }
+    }
     if let Some(gravest) = culprits.iter().min_by_key(|finding| std::cmp::Reverse(finding.severity)) {
         inquiry.answer = format!("{error} comes from {}: {}", gravest.cause, gravest.summary);
         return inquiry;
     }
-    let is_blind = case.survey.sample.blind_spots.iter().any(|spot| spot.source.hides_a_target());
+    let is_blind = case.survey.sample.blind_spot(Source::VITAL).is_some() || !inquiry.look_next.is_empty();
     inquiry.answer = format!(
         "No ceiling that gives {error} is near now{}",
         if is_blind { ", of those that we could see" } else { "" }
@@ -240,6 +245,18 @@ pub fn answer(error: Symptom, case: Case, findings: &[Finding], newest_capture: 
         },
     ));
     inquiry
+}
+
+/// What must have been seen for a note of `headroom` to rule its ceiling out.
+fn rests_on(code: &str) -> &'static [Source] {
+    match code {
+        "process_limit" => &[Source::Processes],
+        "tcp_ports" | "udp_ports" => &[Source::Sockets, Source::Sysctls],
+        "upstream" => &[Source::Processes, Source::Descriptors, Source::Sockets, Source::SocketAges],
+        "inotify_instances" => &[Source::Processes, Source::Descriptors],
+        "conntrack" => &[Source::Conntrack],
+        _ => &[],
+    }
 }
 
 /// How far off each ceiling is that can give the error, with the findings that would contradict it.

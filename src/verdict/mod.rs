@@ -22,7 +22,7 @@ use crate::{
     ports::Pool,
     rules::{Mute, Rules, Thresholds},
     runbook,
-    sample::{Endpoint, Flow, Peer, Process, Sample, TcpSocket},
+    sample::{Endpoint, Flow, Peer, Process, Sample, Source, TcpSocket},
     survey::Survey,
     trend::{CRITICAL_SECONDS, Trend},
 };
@@ -77,8 +77,11 @@ impl<'a> Suspect<'a> {
 pub fn judge(case: Case) -> Vec<Finding> {
     let sample = case.survey.sample;
     let crews = Crew::all(case);
-    let mut findings: Vec<_> = crews.iter().flat_map(upstream::judge).collect();
-    let gave_up: Vec<_> = crews.iter().filter_map(|crew| overload::clients_gave_up(crew, &findings)).collect();
+    let finished = |finding| finish(finding, sample, case.rules);
+    // Mutes apply first here: a wait that the user calls normal must not explain a leak away.
+    let waits: Vec<_> = crews.iter().flat_map(upstream::judge).map(finished).collect();
+    let gave_up: Vec<_> = crews.iter().filter_map(|crew| overload::clients_gave_up(crew, &waits)).collect();
+    let mut findings = Vec::new();
     for process in sample.selected() {
         let suspect = Suspect::new(case, process);
         findings.extend(suspect.flows.iter().filter_map(|flow| overload::not_reading(suspect, flow)));
@@ -91,14 +94,11 @@ pub fn judge(case: Case) -> Vec<Finding> {
     findings.extend(upstream::retry_storms(case));
     findings.extend(port_exhaustion::judge(case));
     findings.extend(host_limit::judge(case));
-    for finding in &mut findings {
-        finish(finding, sample, case.rules);
-    }
-    arrange(findings)
+    arrange(waits.into_iter().chain(findings.into_iter().map(finished)).collect())
 }
 
 pub fn status(findings: &[Finding], sample: &Sample) -> Status {
-    let is_blind = sample.blind_spots.iter().any(|spot| spot.source.hides_a_target());
+    let is_blind = sample.blind_spot(Source::VITAL).is_some();
     Status::of(findings.iter().map(|finding| finding.severity).max(), is_blind)
 }
 
@@ -113,16 +113,17 @@ pub fn of_series(trend: &Trend, limit: Option<f64>) -> Option<Severity> {
     trend.growth.map(|_| Severity::critical_if(is_soon)).max(by_level)
 }
 
-fn finish(finding: &mut Finding, sample: &Sample, rules: &Rules) {
+fn finish(mut finding: Finding, sample: &Sample, rules: &Rules) -> Finding {
     finding.netns = finding.namespace_id.and_then(|id| sample.namespace(id)).map(|namespace| namespace.name.clone());
     finding.destination_name =
         finding.destination.and_then(|destination| rules.destination_names.get(&destination)).cloned();
-    finding.remedies = runbook::remedies(finding, finding.pid.and_then(|pid| sample.process(pid)));
-    if let Some(mute) = rules.mutes.iter().find(|mute| silences(mute, finding)) {
+    finding.remedies = runbook::remedies(&finding, finding.pid.and_then(|pid| sample.process(pid)));
+    if let Some(mute) = rules.mutes.iter().find(|mute| silences(mute, &finding)) {
         let reason = mute.reason.as_ref().map_or(String::new(), |reason| format!(": {reason}"));
         finding.evidence.push(Note::new("muted", format!("Muted in the settings{reason}")));
         (finding.severity, finding.muted) = (Severity::Info, true);
     }
+    finding
 }
 
 fn silences(mute: &Mute, finding: &Finding) -> bool {

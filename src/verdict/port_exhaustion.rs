@@ -12,8 +12,23 @@ use crate::{
 };
 
 pub(super) fn judge(case: Case) -> Vec<Finding> {
-    let all = case.survey.ports.iter().filter(|ports| ports.capacity > 0);
-    all.flat_map(|ports| pools(case, ports).into_iter().chain(bound(case, ports)).chain(udp(case, ports))).collect()
+    let judge = |ports: &Ports| match ports.capacity {
+        0 => vec![all_reserved(ports)],
+        _ => pools(case, ports).into_iter().chain(bound(case, ports)).chain(udp(case, ports)).collect(),
+    };
+    case.survey.ports.iter().flat_map(judge).collect()
+}
+
+fn all_reserved(ports: &Ports) -> Finding {
+    let summary = format!("Every ephemeral port in the network of {} is reserved", ports.namespace.name);
+    let mut finding =
+        Finding::new(Cause::ReservedPorts, Severity::Critical, Confidence::High, summary).inside(ports.namespace);
+    finding.outlook = "connect() to anywhere fails now".to_owned();
+    let range = &ports.settings.range;
+    let text = format!("ip_local_reserved_ports covers the whole range, {}-{}", range.start(), range.end());
+    finding.evidence.push(Note::new("reserved_ports", text).count("reserved_ports", range.len()));
+    finding.ruled_out.push(Note::new("load", "A leak or load (no socket has taken these ports)"));
+    finding
 }
 
 fn thresholds<'a>(case: Case<'a>, owner: Option<&Process>) -> &'a Thresholds {

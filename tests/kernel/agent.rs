@@ -8,7 +8,7 @@ use std::{
     path::Path,
 };
 
-use nix::sys::socket::{ControlMessage, MsgFlags, recvmsg, sendmsg};
+use nix::sys::socket::{ControlMessage, MsgFlags, recvmsg, sendmsg, setsockopt, sockopt};
 
 use crate::stage::{net::*, product::*, *};
 
@@ -26,6 +26,10 @@ crate::tests![
     over_budget_the_counts_go_on,
     a_sleeping_process_is_still_followed,
     a_change_that_moves_no_count_shows_in_a_large_namespace,
+    a_slow_leak_of_deleted_files_has_a_trend,
+    the_fuller_of_two_pools_to_one_destination_sets_the_severity,
+    history_outlasts_a_process_that_cannot_be_read,
+    passing_callers_leave_room_for_a_services_usual_wait
 ];
 
 /// Runs `then` in the background once the test has created the file `cue`.
@@ -251,4 +255,54 @@ fn a_change_that_moves_no_count_shows_in_a_large_namespace() {
     let scrape = for_samples(4, |_| ());
     assert_eq!(scrape.get("tcp_connections service=orders state=close_wait"), Some(30.0), "{scrape:?}");
     assert_eq!(scrape.get("tcp_connections service=worker state=established"), Some(21_600.0));
+}
+
+fn a_slow_leak_of_deleted_files_has_a_trend() {
+    let _agent = Agent::start("--time-scale 300");
+    orders(|| leak(100, || tempfile::tempfile_in(".")));
+    let scrape = until_metric("finding cause=deleted_files service=orders", |level| level.is_some());
+    assert!(scrape.get("process_fds service=orders kind=deleted_file") < Some(350.0), "{scrape:?}");
+}
+
+fn the_fuller_of_two_pools_to_one_destination_sets_the_severity() {
+    few_ports();
+    let _listener = listen(BROKER, 2048);
+    let from = |source: &str| {
+        let (socket, broker) = socket_for(BROKER);
+        setsockopt(&socket, sockopt::IpBindAddressNoPort, &true).unwrap();
+        socket.bind(&socket_for(source).1.into()).and_then(|()| socket.connect(&broker.into())).unwrap();
+        socket
+    };
+    orders(|| (many(590, || from("127.0.0.2:0")), many(330, || from("127.0.0.3:0"))));
+    let _agent = Agent::start("");
+    assert_eq!(for_samples(4, |_| ()).get("verdict verdict=port_exhaustion"), Some(2.0));
+}
+
+fn history_outlasts_a_process_that_cannot_be_read() {
+    let _agent = Agent::start("--time-scale 300");
+    let pid = orders(|| every(20, || ()));
+    let has_a_trend = |scrape: &Scrape| scrape.get("fd_trend service=orders shape=flat").is_some();
+    until(scrape, has_a_trend);
+    let stat = format!("/proc/{pid}/stat");
+    pretend(&stat, "garbled");
+    until_metric("blind_spots source=processes", |blind| blind == Some(1.0));
+    nix::mount::umount(&*stat).unwrap();
+    assert!(has_a_trend(&until_metric("process_open_fds service=orders", |count| count.is_some())));
+}
+
+fn passing_callers_leave_room_for_a_services_usual_wait() {
+    broker(BROKER, |mut connection| {
+        while connection.read(&mut [0; 64])? > 0 && !Path::new("slow").exists() {
+            connection.write_all(b"done")?;
+        }
+        hangs(connection)
+    });
+    let _agent = Agent::start(QUICK);
+    let jobs: Vec<_> = (0..40).map(|number| spawn(format!("job{number}"), || ask(BROKER))).collect();
+    for_samples(3, |_| ());
+    jobs.into_iter().for_each(end);
+    orders(|| callers(BROKER));
+    for_samples(70, |_| ());
+    give("slow");
+    until_metric("finding cause=slow service=orders", |level| level.is_some());
 }

@@ -1,8 +1,18 @@
 //! Processes in network namespaces of their own.
 
+use std::os::unix::net::{UnixListener, UnixStream};
+
 use crate::stage::{net::*, product::*, *};
 
-crate::tests![a_container_has_its_own_range_and_name, without_sys_admin_counts_remain_and_the_gap_is_stated];
+crate::tests![
+    a_container_has_its_own_range_and_name,
+    without_sys_admin_counts_remain_and_the_gap_is_stated,
+    a_private_network_behind_a_listener_on_the_host,
+    sockets_of_a_network_that_nobody_is_in_are_a_blind_spot,
+    what_cannot_be_seen_is_not_ruled_out,
+    a_socket_path_with_a_line_break_hides_no_other,
+    a_unit_inside_a_machine_is_mended_there
+];
 
 /// CAP_DAC_READ_SEARCH and CAP_SYS_PTRACE, as in the systemd unit.
 const UNIT_CAPABILITIES: &[u64] = &[2, 19];
@@ -53,4 +63,52 @@ fn without_sys_admin_counts_remain_and_the_gap_is_stated() {
     let _agent = Agent::of(with_only(UNIT_CAPABILITIES, &mut Agent::command(QUICK)));
     let scrape = until_metric("finding cause=close_wait service=orders", |level| level.is_some());
     assert_eq!(scrape.get("blind_spots source=socket_ages"), Some(1.0));
+}
+
+fn a_private_network_behind_a_listener_on_the_host() {
+    let pid = orders(|| {
+        serve(FRONT, |connection| answers(connection.try_clone()?).and_then(|()| hangs(connection)));
+        sandbox::own_network();
+    });
+    spawn("browser", || drop(many(60, || ask(FRONT))));
+    assert_eq!(expect(pid, &["fd_leak/close_wait"]).finding("fd_leak/close_wait")["listener"], FRONT);
+}
+
+fn sockets_of_a_network_that_nobody_is_in_are_a_blind_spot() {
+    let pid = orders(|| {
+        sandbox::own_network();
+        let left_behind = (listen(FRONT, 64), many(30, || dial(FRONT)));
+        sandbox::own_network();
+        left_behind
+    });
+    let report = diagnose(&format!("--watch 0s --pid {pid}"));
+    assert!(report.0["status"] == "unknown" && report.is_blind_to("sockets"), "{report:?}");
+}
+
+fn what_cannot_be_seen_is_not_ruled_out() {
+    let pid = orders(|| {
+        sandbox::own_network();
+        broker(BROKER, hangs);
+        many(30, || send(BROKER))
+    });
+    let mut command = sockwatch(&format!("diagnose --watch 0s --pid {pid} --error 'Read timed out'"));
+    let answer = &Report::of(with_only(UNIT_CAPABILITIES, &mut command)).0["error"];
+    assert!(!answer["ruled_out"].to_string().contains("upstream"), "{answer:#}");
+    assert_eq!(answer["look_next"][0]["code"], "upstream");
+}
+
+fn a_socket_path_with_a_line_break_hides_no_other() {
+    let pid = orders(|| {
+        sandbox::own_network();
+        (UnixListener::bind("odd\nname").unwrap(), many(450, UnixStream::pair))
+    });
+    let look = || Report::of(with_only(UNIT_CAPABILITIES, &mut sockwatch(&format!("diagnose --pid {pid}"))));
+    assert_eq!(look().raised(), ["fd_leak/unix_sockets"]);
+}
+
+fn a_unit_inside_a_machine_is_mended_there() {
+    let pid = orders(|| (soft_limit(100), many(85, numbered_file)));
+    pretend(&format!("/proc/{pid}/cgroup"), "0::/lxc.payload.web/system.slice/orders.service\n");
+    let remedies = expect(pid, &["fd_limit/load"]).finding("fd_limit/load")["remedies"].to_string();
+    assert!(remedies.contains("Do this inside the container web"), "{remedies}");
 }

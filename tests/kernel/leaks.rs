@@ -46,6 +46,7 @@ crate::tests![
     a_leak_at_the_limit_is_one_incident,
     a_leak_in_every_worker_is_one_incident,
     files_stuck_at_the_limit_may_be_either,
+    a_longer_watch_raises_confidence
 ];
 
 fn unread_responses_are_dated_in_one_look() {
@@ -308,4 +309,12 @@ fn a_leak_at_the_limit_is_one_incident() {
     let report = expect(pid, &["fd_leak/close_wait", "fd_limit/leak", "overload/accept_queue"]);
     assert!(report.list("findings").iter().all(|finding| finding["incident"] == 1));
     assert_eq!(report.finding("overload/accept_queue")["caused_by"], "fd_limit/leak");
+}
+
+fn a_longer_watch_raises_confidence() {
+    let pid = orders(|| leak(100, || std::fs::File::open(".")));
+    pause(2000);
+    let confidence =
+        |watch| diagnose(&format!("--watch {watch} --pid {pid}")).finding("fd_leak/directories")["confidence"].clone();
+    assert_eq!([confidence("46s"), confidence("2s")], ["medium", "low"]);
 }

@@ -20,6 +20,8 @@ crate::tests![
     the_hosts_open_files,
     tcp_memory_and_conntrack,
     inotify_instances_give_emfile_at_a_low_count,
+    a_socket_activated_listener_is_the_services_own,
+    a_muted_long_poll_explains_no_leak_away
 ];
 
 fn real_clients_against_a_low_limit() {
@@ -178,4 +180,23 @@ fn inotify_instances_give_emfile_at_a_low_count() {
     let report = diagnose(&format!("--watch 0s --pid {victim} --error 'java.io.IOException: Too many open files'"));
     assert_eq!(report.finding("host_limit/inotify_instances")["pid"], hog);
     assert_eq!(report.0["error"]["ruled_out"][0]["code"], "process_limit");
+}
+
+fn a_socket_activated_listener_is_the_services_own() {
+    spawn("systemd", || {
+        let listener = listen(FRONT, 8);
+        (orders(|| ()), listener)
+    });
+    spawn("browser", || many(30, || dial_without_waiting(FRONT)));
+    let report = until(|| diagnose("--watch 0s"), |report| report.raised().contains(&"overload/accept_queue".into()));
+    assert_eq!(report.finding("overload/accept_queue")["service"], "orders");
+}
+
+fn a_muted_long_poll_explains_no_leak_away() {
+    std::fs::write("settings.toml", "[[mute]]\nfinding = 'upstream/slow'\n").unwrap();
+    broker(BROKER, hangs);
+    let pid = orders(|| (serve(FRONT, hangs), many(20, || send(BROKER))));
+    spawn("browser", || drop(many(60, || send(FRONT))));
+    let look = || diagnose(&format!("{QUICK} --config settings.toml --watch 1s --pid {pid}"));
+    until(look, |report| report.raised() == ["fd_leak/close_wait"]);
 }

@@ -18,6 +18,7 @@ crate::tests![
     idle_bound_sockets_starve_everyone,
     binding_first_to_one_destination,
     udp_sockets_fill_the_range,
+    reserved_ports_that_cover_the_range
 ];
 
 const OTHER: &str = "127.0.0.9:7002";
@@ -167,4 +168,14 @@ fn udp_sockets_fill_the_range() {
     few_ports();
     let pid = orders(|| many(600, || UdpSocket::bind("0.0.0.0:0")));
     expect(pid, &["fd_leak/udp_sockets", "port_exhaustion/udp_sockets"]);
+}
+
+fn reserved_ports_that_cover_the_range() {
+    few_ports();
+    sysctl("net.ipv4.ip_local_reserved_ports", "40000-60000");
+    let _listener = listen(BROKER, 1);
+    assert_eq!(dial(BROKER).unwrap_err().kind(), io::ErrorKind::AddrNotAvailable);
+    let report = diagnose("--watch 0s --error EADDRNOTAVAIL");
+    assert_eq!(report.0["status"], "critical");
+    assert_eq!(report.0["error"]["explained_by"][0], "port_exhaustion/reserved_ports");
 }

@@ -23,12 +23,6 @@ const LARGEST_POOL: usize = 1024;
 /// More leaking destinations than this are one leak over many hosts.
 const MAX_DESTINATIONS_APART: usize = 3;
 
-const STATES: [(Class, TcpState); 3] = [
-    (Class::CloseWait, TcpState::CloseWait),
-    (Class::IdleConnections, TcpState::Established),
-    (Class::HalfClosed, TcpState::FinWait2),
-];
-
 /// Streams stall together, when their reader does. Large responses that were each asked for at another time, and then
 /// left, were abandoned.
 pub fn abandons_responses(flows: &[Flow]) -> bool {
@@ -50,7 +44,7 @@ pub(super) fn judge(suspect: Suspect, gave_up: &[Finding]) -> Vec<Leak> {
         };
         class == Class::CloseWait && gave_up.iter().any(explains)
     };
-    for (class, state) in STATES {
+    for (class, state) in Class::OF_CONNECTIONS {
         let (mut outbound, mut cleared) = (Vec::new(), Vec::new());
         for flow in suspect.flows.iter().filter(|flow| !is_explained(flow, class)) {
             match Pile::of(suspect, class, Some(flow.peer), flow.in_state(state)).and_then(|pile| pile.judge()) {

@@ -16,6 +16,9 @@ const MIN_GROWING: u32 = 50;
 /// And only if the pile took this long to build at that pace, unlike a start-up or a batch.
 const MIN_BUILD_SECONDS: f64 = 10.0;
 
+/// Steady growth for this long is unlikely to be one batch.
+const LONG_WATCH_SECONDS: f64 = 45.0;
+
 /// More of a class than healthy programs keep. A store may keep any number of distinct files.
 fn implausible(class: Class, process: &Process) -> Option<u32> {
     Some(match class {
@@ -88,11 +91,13 @@ fn judge_one(suspect: Suspect, holding: &Holding) -> Option<Leak> {
     let is_at_a_wall = fills_the_ports
         || (class != Class::Files && presses_on_the_limit(suspect, held as usize / 2, thresholds.fd_critical));
 
+    let watched_long = turnover.is_some_and(|it| it.seconds >= LONG_WATCH_SECONDS);
     let confidence = match (rising, grows, is_too_many || is_at_a_wall) {
         (Some(_), ..) => Confidence::High,
         _ if comes_and_goes => return None,
         // No program needs a socket that is dead, so seeing them grow is more telling than for other kinds.
         (None, true, _) if class == Class::DeadSockets => Confidence::Medium,
+        (None, true, _) if watched_long => Confidence::Medium,
         (None, true, _) | (None, _, true) => Confidence::Low,
         (None, false, false) => return None,
     };
@@ -111,8 +116,10 @@ fn judge_one(suspect: Suspect, holding: &Holding) -> Option<Leak> {
     if leak.confidence == Confidence::Low {
         let advice = if case.past.is_continuous() {
             "More history will tell"
+        } else if watched_long {
+            "The agent's history would tell"
         } else {
-            "To be sure, use --watch 1m or run the agent"
+            "To be surer, use --watch 1m or run the agent"
         };
         leak.evidence
             .push(Note::new("short_watch", format!("These carry no age, so they may be kept on purpose. {advice}")));

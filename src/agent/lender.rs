@@ -1,0 +1,58 @@
+//! Lends the agent's history over a Unix socket. The agent only writes; it reads no request.
+
+use std::{
+    fs::{self, Permissions},
+    io,
+    os::unix::{
+        fs::{FileTypeExt, PermissionsExt},
+        net::UnixListener,
+    },
+    path::{Path, PathBuf},
+    thread,
+};
+
+use anyhow::{Context, ensure};
+
+use super::snapshot::Board;
+use crate::loan::{FORMAT, TIMEOUT, connect};
+
+/// Removes the socket when dropped.
+pub struct Lender(PathBuf);
+
+impl Lender {
+    pub fn start(path: &Path, board: Board) -> anyhow::Result<Self> {
+        let listener = bind(path).with_context(|| path.display().to_string())?;
+        thread::Builder::new().name("lender".into()).spawn(move || {
+            for client in listener.incoming() {
+                let Ok(client) = client else {
+                    thread::sleep(TIMEOUT);
+                    continue;
+                };
+                client.set_write_timeout(Some(TIMEOUT)).ok();
+                FORMAT.write(client, &board.fresh().as_ref().map(|snapshot| &snapshot.loan)).ok();
+            }
+        })?;
+        Ok(Self(path.into()))
+    }
+}
+
+impl Drop for Lender {
+    fn drop(&mut self) {
+        fs::remove_file(&self.0).ok();
+    }
+}
+
+fn bind(path: &Path) -> anyhow::Result<UnixListener> {
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    if fs::symlink_metadata(path).is_ok_and(|existing| existing.file_type().is_socket()) {
+        ensure!(
+            connect(path).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused),
+            "another agent is using it"
+        );
+        fs::remove_file(path)?;
+    }
+    // The agent's umask keeps everyone else out until the group is let in.
+    let listener = UnixListener::bind(path)?;
+    fs::set_permissions(path, Permissions::from_mode(0o660))?;
+    Ok(listener)
+}
