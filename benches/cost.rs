@@ -23,6 +23,7 @@ use stage::{net::*, product::*, *};
 const CASES: [(&str, fn()); 5] =
     [("busy", busy), ("quiet", quiet), ("scaling", scaling), ("namespaces", namespaces), ("events", events)];
 const SOCKETS_EACH: usize = 10_000;
+const FILES_EACH: usize = 2000;
 
 fn main() {
     let arguments: Vec<_> = env::args().skip(1).filter(|argument| argument != "--bench").collect();
@@ -37,16 +38,31 @@ fn main() {
     }
 }
 
-/// Each process gets 10,000 TCP sockets and 2,000 files.
-fn stage_workers(numbers: std::ops::Range<usize>) {
-    for number in numbers {
+fn stage_workers(numbers: std::ops::Range<usize>) -> Vec<u32> {
+    let worker = |number: usize| {
         spawn(format!("worker{number}"), || {
             let addresses: Vec<_> = (1..=5).map(|host| format!("127.0.{}.{host}:8000", number + 1)).collect();
             let listeners: Vec<_> = addresses.iter().map(|address| listen(address, 64)).collect();
             let pair = |n: usize| (dial(&addresses[n % 5]).unwrap(), listeners[n % 5].accept().unwrap());
-            ((0..SOCKETS_EACH / 2).map(pair).collect::<Vec<_>>(), many(2000, numbered_file), listeners)
-        });
-    }
+            ((0..SOCKETS_EACH / 2).map(pair).collect::<Vec<_>>(), many(FILES_EACH, numbered_file), listeners)
+        })
+    };
+    numbers.map(worker).collect()
+}
+
+/// The least that naming every socket's owner takes: one readlinkat for each descriptor, on two threads.
+fn read_every_link(pids: &[u32]) {
+    let read = |pid: &u32| {
+        let directory = fs::File::open(format!("/proc/{pid}/fd")).unwrap();
+        for fd in 0..SOCKETS_EACH + FILES_EACH {
+            rustix::fs::readlinkat_raw(&directory, rustix::path::DecInt::new(fd), &mut [0; 256]).ok();
+        }
+    };
+    std::thread::scope(|scope| {
+        for half in pids.chunks(pids.len().div_ceil(2)) {
+            scope.spawn(move || half.iter().for_each(read));
+        }
+    });
 }
 
 fn median(mut values: Vec<f64>) -> f64 {
@@ -106,7 +122,7 @@ fn steady_sample(sockets: usize) -> (f64, f64) {
 }
 
 fn busy() {
-    stage_workers(0..10);
+    let workers = stage_workers(0..10);
     let report = diagnose("--watch 0s");
     let seen: u64 = report.list("processes").iter().filter_map(|process| process["fds_by_kind"]["tcp"].as_u64()).sum();
     assert!(seen >= 100_000);
@@ -116,6 +132,8 @@ fn busy() {
     for (name, (wall, peak)) in names.iter().zip(results) {
         println!("{name:<20} {wall:6.0} ms {peak:5.0} MB  {:.1} times diagnose", wall / results[0].0);
     }
+    let links = median(many(5, || milliseconds(|| read_every_link(&workers))));
+    println!("readlinkat alone     {links:6.0} ms");
     let (cpu, peak) = steady_sample(100_000);
     println!("a steady sample      {cpu:6.0} ms {peak:5.0} MB  {:.2} of ss -tan", cpu / results[1].0);
 

@@ -7,6 +7,7 @@ use nix::{
     sched::{CloneFlags, setns},
     sys::socket::{AddressFamily, SockFlag, SockType, SockaddrIn, bind, socket},
 };
+use procfs::KernelVersion;
 use rustc_hash::FxHashMap;
 
 use super::{
@@ -140,10 +141,14 @@ fn by_sock_diag(dump: &mut Dump, task: u32, counts: Option<Sockstat>, extras: Ex
 
 static KERNEL_LISTS_BOUND_SOCKETS: OnceLock<bool> = OnceLock::new();
 
-/// Distributions backport, so try the feature: bind a socket for a moment and look for it.
+/// Distributions backport, so on an older kernel try the feature: bind a socket for a moment and look for it. That walks
+/// every bound port, which on a busy host costs a tenth of a look.
 /// Call it before any dump starts, or the dump would count our port.
 pub fn probe_for_bound_sockets() {
     let probe = || -> io::Result<bool> {
+        if KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(6, 8, 0)) {
+            return Ok(true);
+        }
         let bound = socket(AddressFamily::Inet, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
         bind(bound.as_raw_fd(), &SockaddrIn::from(std::net::SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0)))?;
         let mut listed = false;

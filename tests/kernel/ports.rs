@@ -18,7 +18,8 @@ crate::tests![
     idle_bound_sockets_starve_everyone,
     binding_first_to_one_destination,
     udp_sockets_fill_the_range,
-    reserved_ports_that_cover_the_range
+    reserved_ports_that_cover_the_range,
+    a_backport_to_an_older_kernel_is_found_by_trying
 ];
 
 const OTHER: &str = "127.0.0.9:7002";
@@ -178,4 +179,9 @@ fn reserved_ports_that_cover_the_range() {
     let report = diagnose("--watch 0s --error EADDRNOTAVAIL");
     assert_eq!(report.0["status"], "critical");
     assert_eq!(report.0["error"]["explained_by"][0], "port_exhaustion/reserved_ports");
+}
+
+fn a_backport_to_an_older_kernel_is_found_by_trying() {
+    pretend("/proc/sys/kernel/osrelease", "5.14.0-570.el9.x86_64\n");
+    assert!(!diagnose("--watch 0s").is_blind_to("bound_sockets"));
 }
