@@ -92,11 +92,9 @@ impl Destinations {
         let mut traffic = self.gather(survey, now);
         let mut past = Vec::new();
         let mut replicas = FxHashMap::<&Name, Vec<&Namespace>>::default();
-        survey
-            .sample
-            .namespaces
-            .iter()
-            .for_each(|namespace| replicas.entry(&namespace.name).or_default().push(namespace));
+        for namespace in &survey.sample.namespaces {
+            replicas.entry(&namespace.name).or_default().push(namespace);
+        }
         for ((name, destination), usual) in &mut self.0 {
             let Some(replicas) = replicas.get(name) else { continue };
             let namespace = replicas.iter().find(|it| Some(it.id) == usual.present.netns).unwrap_or(&replicas[0]);

@@ -128,9 +128,8 @@ fn count_connections(flows: &[Flow], thresholds: &Thresholds, now: Moment) -> Fx
             let (members, suspects) =
                 (flow.count(state) as u32, flow.in_state(state).filter(is_suspect).count() as u32);
             // Lone connections to thousands of hosts count only in the outbound total.
-            let own = (members > 1).then_some(Some(flow.peer));
-            for peer in own.into_iter().chain((!flow.peer.is_inbound()).then_some(None)) {
-                let total = counts.entry(Group { class, peer }).or_default();
+            for group in Group::containing(class, flow.peer).filter(|group| members > 1 || group.peer.is_none()) {
+                let total = counts.entry(group).or_default();
                 total.members += members;
                 total.suspects += suspects;
             }

@@ -45,6 +45,13 @@ pub struct Group {
     pub peer: Option<Peer>,
 }
 
+impl Group {
+    /// The groups in which a connection counts: its peer's and, if it is outbound, the total over all destinations.
+    pub(super) fn containing(class: Class, peer: Peer) -> impl Iterator<Item = Self> {
+        [Some(peer)].into_iter().chain((!peer.is_inbound()).then_some(None)).map(move |peer| Self { class, peer })
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GroupPast {
     pub group: Group,

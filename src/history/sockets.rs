@@ -22,8 +22,8 @@ pub struct Changes {
 
 impl Changes {
     fn release(&mut self, (pid, class, peer): (Pid, Class, Peer)) {
-        for peer in [Some(peer)].into_iter().chain((!peer.is_inbound()).then_some(None)) {
-            *self.released.entry((pid, Group { class, peer })).or_default() += 1;
+        for group in Group::containing(class, peer) {
+            *self.released.entry((pid, group)).or_default() += 1;
         }
     }
 }
